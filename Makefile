@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+STUB_TOOLS := .tools/stubs
+
+.PHONY: demo test lint stubs
+
+demo: $(VENV)/.ready
+	$(BIN)/python examples/gpt2/demo.py
+
+test: $(VENV)/.ready
+	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_FLAGS)
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+stubs: $(STUB_TOOLS)/.ready
+	PATH="$(CURDIR)/$(STUB_TOOLS)/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+		--python_out=client --grpc_python_out=client --mypy_out=quiet:client \
+		protos/meshgate/v1/*.proto
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Stubs from a newer generator refuse the older protobuf that many training images have.
+$(STUB_TOOLS)/.ready:
+	$(PYTHON) -m venv $(STUB_TOOLS)
+	$(STUB_TOOLS)/bin/pip install --quiet grpcio-tools==1.62.3 mypy-protobuf==3.6.0 'setuptools<80'
+	touch $@
