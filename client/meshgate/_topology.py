@@ -102,7 +102,10 @@ class Topology:
                 raise ValueError(f"expected AXIS=SIZE, as in dp=4,tp=2, but found {item!r}")
             if not re.fullmatch("[0-9]+", size):
                 raise ValueError(f"{_size_of(name)} must be a positive integer, not {size!r}")
-            pairs.append((name, int(size)))
+            try:
+                pairs.append((name, int(size)))
+            except ValueError:
+                raise ValueError(f"{_size_of(name)} has too many digits") from None
         return cls.from_mapping(_checked_sizes(pairs), order=order)
 
     def resized(self, axis: str, size: int) -> Topology:
@@ -186,6 +189,15 @@ class Topology:
         return ranks
 
 
+def crosses_nodes(topology: Topology, axis: str, nproc_per_node: int) -> bool:
+    """Whether any group along `axis` is split over nodes of `nproc_per_node` consecutive ranks."""
+    # Groups interleave within blocks of consecutive ranks, so a node that ends anywhere inside a
+    # block splits one of them. If any node ends there, the first does.
+    size = topology.dims[axis]
+    block = size * topology.stride(axis)
+    return size > 1 and topology.world_size > nproc_per_node and nproc_per_node % block != 0
+
+
 def crossing_warning(topology: Topology, nproc_per_node: int) -> str | None:
     """Says that a tensor-parallel group would cross nodes, and what avoids it; None if none would.
 
@@ -193,15 +205,13 @@ def crossing_warning(topology: Topology, nproc_per_node: int) -> str | None:
     """
     per_node = _positive(nproc_per_node, "nproc_per_node")
     for axis in topology.tensor_axes:
-        size, stride = topology.dims[axis], topology.stride(axis)
-        # Groups interleave within blocks of size * stride ranks, so a node that ends anywhere
-        # inside a block splits one of them. If any node does, the first does.
-        if size == 1 or topology.world_size <= per_node or per_node % (size * stride) == 0:
+        if not crosses_nodes(topology, axis, per_node):
             continue
-        group = topology.group_of(per_node, axis)
-        if group[0] == per_node:
-            group = topology.group_of(per_node - 1, axis)
+        # Rank 0's is the plainest example. Failing that, one at the end of the first node is split.
+        examples = (topology.group_of(rank, axis) for rank in (0, per_node - 1, per_node))
+        group = next(group for group in examples if group[0] < per_node <= group[-1])
 
+        size = topology.dims[axis]
         if per_node % size == 0:
             order = [*(name for name in topology.dims if name != axis), axis]
             advice = f"order {','.join(map(printable, order))} avoids that"
