@@ -1,0 +1,35 @@
+"""Framework-neutral descriptions of models, and how to compare them.
+
+`describe` turns a model into a `ModelSpec`. Two specs have the same digest exactly when `diff`
+finds nothing. This package needs only the standard library, and nothing else of meshgate.
+"""
+
+from ._describe import describe
+from ._diff import Difference, diff
+from ._nodes import Effect, Module, Signature, SparseRule, SpecError, Tensor, Tree
+from ._pin import diff_pinned
+from ._policy import Policy
+from ._report import format_differences, summarize
+from ._spec import ModelSpec, reorder_kwargs
+from ._walk import Mutator, Visitor
+
+__all__ = [
+    "Difference",
+    "Effect",
+    "ModelSpec",
+    "Module",
+    "Mutator",
+    "Policy",
+    "Signature",
+    "SparseRule",
+    "SpecError",
+    "Tensor",
+    "Tree",
+    "Visitor",
+    "describe",
+    "diff",
+    "diff_pinned",
+    "format_differences",
+    "reorder_kwargs",
+    "summarize",
+]

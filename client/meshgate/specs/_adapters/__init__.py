@@ -1,0 +1,1 @@
+"""One module for each framework. Each is imported only when its framework is in use."""

@@ -1,0 +1,287 @@
+"""The JSON form of a spec: on disk, on the wire, and under the digest.
+
+Work is done an entry at a time, never in one long call into C, so that a thread which handles a
+large spec lets the coordinator's event loop run.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ._nodes import (
+    MAX_DEPTH,
+    MAX_ENTRIES,
+    TENSOR_KINDS,
+    Effect,
+    Module,
+    Node,
+    Signature,
+    SparseRule,
+    SpecError,
+    Tensor,
+    Tree,
+    assemble,
+    require,
+    walk,
+)
+
+if TYPE_CHECKING:
+    from ._spec import ModelSpec
+
+FORMAT = "meshgate-model-spec"
+VERSION = 1
+MAX_WIRE_BYTES = 12 << 20
+MAX_JSON_BYTES = 64 << 20
+# A parsed value takes up to 30 times the room of its text, so bytes alone do not bound memory.
+MAX_JSON_VALUES = 4_000_000
+
+Parts = tuple[Module, str, Signature | None, dict[str, tuple[SparseRule, ...]]]
+
+_TENSOR_FIELDS = ("shape", "dtype", "layout", "trainable", "tied_to", "checksum")
+_readable = json.JSONEncoder().encode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def digest(spec: ModelSpec) -> str:
+    state = hashlib.sha256(_canonical(_header(spec)).encode())
+    # hashlib releases the GIL only for long input, so short lines cost no thread switches.
+    for entry in _entries(spec):
+        state.update(_canonical(entry).encode())
+    return state.hexdigest()
+
+
+def to_json(spec: ModelSpec) -> bytes:
+    fields = [f' "{name}": {_readable(value)},\n' for name, value in _header(spec).items()]
+    entries = ",\n".join(f"  {_readable(entry)}" for entry in _entries(spec))
+    data = f'{{\n{"".join(fields)} "entries": [\n{entries}\n ]\n}}\n'.encode()
+    _check_size(data)
+    return data
+
+
+def write(spec: ModelSpec, path: str | os.PathLike[str]) -> None:
+    from pathlib import Path
+
+    data = to_json(spec)
+    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device cannot be replaced.
+        Path(path).write_bytes(data)
+        return
+    target = Path(path).resolve()
+    draft = target.with_name(f".meshgate-{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def compress(spec: ModelSpec) -> bytes:
+    blob = zlib.compress(to_json(spec))
+    _check_wire_size(blob)
+    return blob
+
+
+def decompress(blob: bytes) -> bytes:
+    _check_wire_size(blob)
+    stream = zlib.decompressobj()
+    try:
+        data = stream.decompress(blob, MAX_JSON_BYTES + 1)
+    except zlib.error as error:
+        raise SpecError(f"not a compressed spec ({error})") from None
+    _check_size(data)
+    require(stream.eof, "the compressed spec is cut short")
+    require(not stream.unused_data, "the compressed spec is followed by other data")
+    return data
+
+
+def _check_wire_size(blob: bytes) -> None:
+    require(
+        len(blob) <= MAX_WIRE_BYTES,
+        f"the compressed spec is larger than {MAX_WIRE_BYTES >> 20} MiB, the limit",
+    )
+
+
+def _check_size(data: bytes) -> None:
+    require(len(data) <= MAX_JSON_BYTES, f"larger than {MAX_JSON_BYTES >> 20} MiB, the limit")
+    require(
+        sum(data.count(mark) for mark in (b",", b"[", b"{")) <= MAX_JSON_VALUES,
+        f"more than {MAX_JSON_VALUES:,} JSON values, the limit",
+    )
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    with open(path, "rb") as file:  # noqa: PTH123 (importing pathlib takes 5 ms)
+        data = file.read(MAX_JSON_BYTES + 1)
+    _check_size(data)
+    return parse_json(data)
+
+
+def parse_json(data: bytes) -> Any:
+    require(bool(data), "the file is empty")
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise SpecError(f"nested deeper than {MAX_DEPTH} levels, the limit") from None
+    except SpecError:
+        raise
+    except UnicodeDecodeError as error:
+        raise SpecError(f"not UTF-8 text (at byte {error.start})") from None
+    except ValueError as error:
+        raise SpecError(f"not valid JSON, or cut short ({error})") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields and fields[name] != value:
+            raise SpecError(f"{name[:60]!r} is given twice, with different values")
+        fields[name] = value
+    return fields
+
+
+def _header(spec: ModelSpec) -> dict[str, Any]:
+    header: dict[str, Any] = {"format": FORMAT, "version": VERSION, "source": spec.source}
+    if call := spec.signature:
+        header["call"] = {
+            "args": [_encode_tree(node) for node in call.args],
+            "kwargs": {name: _encode_tree(node) for name, node in call.kwargs.items()},
+            "result": call.result and _encode_tree(call.result),
+            "bounds": dict(call.bounds),
+            "graph": call.graph,
+        }
+    if spec.sparse_rules:
+        header["sparse_rules"] = {
+            operator: [
+                {"function": rule.function, "inputs": rule.inputs, "outputs": rule.outputs}
+                for rule in rules
+            ]
+            for operator, rules in spec.sparse_rules.items()
+        }
+    return header
+
+
+def _entries(spec: ModelSpec) -> Iterator[dict[str, Any]]:
+    for path, node in walk(spec.root):
+        entry: dict[str, Any] = {"path": path, "kind": node.kind}
+        if isinstance(node, Tensor):
+            entry.update(_tensor_fields(node))
+        else:
+            if node.type:
+                entry["type"] = node.type
+            if node.settings:
+                entry["settings"] = node.settings
+        yield entry
+
+
+def _tensor_fields(tensor: Tensor) -> dict[str, Any]:
+    fields = {name: v for name in _TENSOR_FIELDS if (v := getattr(tensor, name)) is not None}
+    if tensor.layout == "dense":
+        del fields["layout"]
+    return fields
+
+
+def _encode_tree(node: Tree | Tensor) -> dict[str, Any]:
+    if isinstance(node, Tensor):
+        return _tensor_fields(node)
+    children = [_encode_tree(child) for child in node.children]
+    return {"type": node.type, "context": node.context, "children": children}
+
+
+def decode(document: Any) -> Parts:
+    """The arguments of `ModelSpec` from a parsed document, which is used up."""
+    require(
+        isinstance(document, dict) and document.get("format") == FORMAT,
+        f'not a model spec: it lacks "format": "{FORMAT}"',
+    )
+    version = document.get("version")
+    require(
+        type(version) is int and version == VERSION,
+        f"the spec has format version {version!r:.20}, and this meshgate reads version {VERSION}",
+    )
+    fields = _fields(document, "format", "version", "source", "entries", "call", "sparse_rules")
+    entries = _items(fields.get("entries"), "entries")
+    require(
+        len(entries) <= MAX_ENTRIES + 1,
+        f"the model has more than {MAX_ENTRIES:,} entries, the limit",
+    )
+    rules = {
+        operator: tuple(_decode_rule(rule) for rule in _items(listed, "sparse rules"))
+        for operator, listed in _fields(fields.get("sparse_rules", {})).items()
+    }
+    call = _decode_call(fields["call"]) if "call" in fields else None
+    return assemble(map(_decode_entry, entries)), fields.get("source", "custom"), call, rules
+
+
+def _fields(value: Any, *known: str) -> dict[str, Any]:
+    """A JSON object. With `known`, other keys are refused: a misspelt one would go unchecked."""
+    if not isinstance(value, dict):
+        raise SpecError(f"expected an object, found {type(value).__name__}")
+    for name in value if known else ():
+        if name not in known:
+            raise SpecError(f"unknown field {name[:60]!r}; expected one of {', '.join(known)}")
+    return value
+
+
+def _items(value: Any, what: str) -> tuple[Any, ...]:
+    if not isinstance(value, list):
+        raise SpecError(f"{what} must be a list")
+    return tuple(value)
+
+
+def _decode_entry(entry: Any) -> tuple[str, Node]:
+    path, kind = _fields(entry).pop("path", None), entry.pop("kind", None)
+    require(isinstance(path, str), "an entry lacks its path")
+    try:
+        if kind in TENSOR_KINDS:
+            return path, _decode_tensor(kind, entry)
+        fields = _fields(entry, "type", "settings")
+        return path, Effect(**fields) if kind == "effect" else Module(kind=kind, **fields)
+    except SpecError as error:
+        raise SpecError(f"entry {path[:200]!r}: {error}") from None
+
+
+def _decode_tensor(kind: Any, value: Any) -> Tensor:
+    fields = _fields(value, *_TENSOR_FIELDS)
+    if fields.get("shape") is not None:
+        fields["shape"] = _items(fields["shape"], "a shape")
+    return Tensor(kind, **fields)
+
+
+def _decode_tree(value: Any, depth: int = 0) -> Tree | Tensor:
+    require(depth < MAX_DEPTH, f"a call is nested deeper than {MAX_DEPTH} levels, the limit")
+    if "type" not in _fields(value):
+        return _decode_tensor("argument", value)
+    fields = _fields(value, "type", "context", "children")
+    children = _items(fields.get("children", []), "children")
+    return Tree(
+        fields["type"],
+        _items(fields.get("context", []), "a context"),
+        tuple(_decode_tree(child, depth + 1) for child in children),
+    )
+
+
+def _decode_call(value: Any) -> Signature:
+    fields = _fields(value, "args", "kwargs", "result", "bounds", "graph")
+    return Signature(
+        tuple(_decode_tree(node) for node in _items(fields.get("args", []), "args")),
+        {name: _decode_tree(node) for name, node in _fields(fields.get("kwargs", {})).items()},
+        None if fields.get("result") is None else _decode_tree(fields["result"]),
+        {name: _items(b, "bounds") for name, b in _fields(fields.get("bounds", {})).items()},
+        _items(fields.get("graph", []), "a graph"),
+    )
+
+
+def _decode_rule(value: Any) -> SparseRule:
+    fields = _fields(value, "function", "inputs", "outputs")
+    return SparseRule(
+        fields.get("function", ""),
+        _items(fields.get("inputs"), "a rule's inputs"),
+        _items(fields.get("outputs"), "a rule's outputs"),
+    )

@@ -1,0 +1,236 @@
+"""The parts that a spec is made of.
+
+Each part checks its own fields, so the same rules hold for one that an adapter built and one that
+came over the network. The checks are strict about types because Python holds `1 == True` and JSON
+does not: `diff` and the digest must never disagree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+MAX_ENTRIES = 400_000
+MAX_DEPTH = 64
+MAX_PATH_LENGTH = 1024
+
+Layout = Literal["dense", "csr", "coo", "csc", "bsr", "bsc", "any"]
+ModuleKind = Literal["module", "module_list", "module_dict", "parameter_list", "parameter_dict"]
+TensorKind = Literal["parameter", "buffer", "argument"]
+
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+MODULE_KINDS = get_args(ModuleKind)
+TENSOR_KINDS = get_args(TensorKind)
+
+
+class SpecError(ValueError):
+    """A model, a model file or an encoded spec cannot be made into a `ModelSpec`."""
+
+
+def require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise SpecError(rule)
+
+
+def _is_tuple_of(values: object, *types: type) -> bool:
+    return type(values) is tuple and all(type(value) in types for value in values)
+
+
+def _check_settings(type_name: object, settings: object) -> None:
+    require(type(type_name) is str, "a type must be text")
+    require(
+        isinstance(settings, dict)
+        and all(type(name) is str and type(value) is str for name, value in settings.items()),
+        "settings must be a dict of text to text",
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A parameter, a buffer, or a leaf of a call. None stands for what is not known.
+
+    A size is a number, or an expression over symbols such as "2*s0". Tensors that are one and the
+    same name the path of the first of them in `tied_to`.
+    """
+
+    kind: TensorKind
+    shape: tuple[int | str, ...] | None = None
+    dtype: str | None = None
+    layout: Layout = "dense"
+    trainable: bool | None = None
+    tied_to: str | None = None
+    checksum: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.kind in TENSOR_KINDS, "a tensor is a parameter, a buffer or an argument")
+        require(
+            self.shape is None or _is_tuple_of(self.shape, int, str),
+            "a shape must be a tuple of whole numbers and symbols",
+        )
+        require(self.layout in LAYOUTS, "a layout is dense, csr, coo, csc, bsr, bsc or any")
+        require(type(self.trainable) in (bool, type(None)), "trainable must be true or false")
+        require(
+            _is_tuple_of((self.dtype, self.tied_to, self.checksum), str, type(None)),
+            "dtype, tied_to and checksum must be text",
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """State that is not a weight: a KV cache, a neuron's membrane potential."""
+
+    type: str = ""
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_settings(self.type, self.settings)
+
+    @property
+    def kind(self) -> str:
+        return "effect"
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """A module or a container, with the settings that change what it computes."""
+
+    type: str = ""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    children: Mapping[str, Node] = field(default_factory=dict)
+    kind: ModuleKind = "module"
+
+    def __post_init__(self) -> None:
+        require(self.kind in MODULE_KINDS, "unknown kind of node")
+        _check_settings(self.type, self.settings)
+
+
+Node = Module | Tensor | Effect
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """A container in a call's inputs or outputs.
+
+    `context` has the keys of a dict, the fields of a namedtuple or dataclass, or the value of a
+    "constant", which has no children.
+    """
+
+    type: str
+    context: tuple[str, ...] = ()
+    children: tuple[Tree | Tensor, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(type(self.type) is str, "a type must be text")
+        require(_is_tuple_of(self.context, str), "a context must be a tuple of text")
+        require(_is_tuple_of(self.children, Tree, Tensor), "a tree holds trees and tensors")
+
+    def named_children(self) -> list[tuple[str, Tree | Tensor]]:
+        """Each child with its key or field, or else its position."""
+        if len(self.context) == len(self.children):
+            return list(zip(self.context, self.children, strict=True))
+        return [(str(index), child) for index, child in enumerate(self.children)]
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """How a model is called. The order of `kwargs` is kept, but counts in no comparison.
+
+    `bounds` has each symbol's least and greatest value, and `graph` one line for each operator.
+    """
+
+    args: tuple[Tree | Tensor, ...] = ()
+    kwargs: Mapping[str, Tree | Tensor] = field(default_factory=dict)
+    result: Tree | Tensor | None = None
+    bounds: Mapping[str, tuple[int | None, int | None]] = field(default_factory=dict)
+    graph: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(
+            _is_tuple_of(self.args, Tree, Tensor)
+            and _is_tuple_of(tuple(self.kwargs.values()), Tree, Tensor)
+            and _is_tuple_of((self.result,), Tree, Tensor, type(None)),
+            "a call's inputs and outputs must be trees and tensors",
+        )
+        require(_is_tuple_of((*self.kwargs, *self.bounds), str), "names must be text")
+        require(
+            all(_is_tuple_of(b, int, type(None)) and len(b) == 2 for b in self.bounds.values()),
+            "bounds must be pairs of whole numbers",
+        )
+        require(_is_tuple_of(self.graph, str), "a graph must be a tuple of text")
+
+
+@dataclass(frozen=True, slots=True)
+class SparseRule:
+    """A function that implements an operator for inputs of the given layouts."""
+
+    function: str
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...] = ("dense",)
+
+    def __post_init__(self) -> None:
+        require(type(self.function) is str, "a sparse rule names its function as text")
+        require(
+            all(_is_tuple_of(side, str) for side in (self.inputs, self.outputs))
+            and all(layout in LAYOUTS for layout in self.inputs + self.outputs),
+            f"a sparse rule's inputs and outputs must be tuples of {', '.join(LAYOUTS)}",
+        )
+
+    def __str__(self) -> str:
+        return f"{self.function}({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Every node with its dotted name, parents first."""
+    pending = [(path, node)]
+    while pending:
+        path, node = entry = pending.pop()
+        yield entry
+        if isinstance(node, Module):
+            pending.extend(reversed([(join(path, n), c) for n, c in node.children.items()]))
+
+
+def assemble(entries: Iterable[tuple[str, Node]]) -> Module:
+    """The inverse of `walk`, ignoring the entries' own children. Parents not given have no type."""
+    given: dict[str, Node] = {}
+    members: dict[str, dict[str, str]] = {"": {}}
+    for path, node in entries:
+        check_extent(len(members), path)
+        if path in given:
+            raise SpecError(f"two entries are named {path!r}")
+        if path.startswith("."):
+            raise SpecError(f"{path!r} has an empty name in it")
+        given[path] = node
+        members.setdefault(path, {})
+        while path:
+            parent, _, name = path.rpartition(".")
+            known = parent in members
+            members.setdefault(parent, {})[name] = path
+            path = "" if known else parent
+
+    def build(path: str) -> Node:
+        node = given.get(path) or Module()
+        if isinstance(node, Module):
+            children = {name: build(child) for name, child in members[path].items()}
+            return Module(node.type, node.settings, children, node.kind)
+        if members[path] or not path:
+            raise SpecError(f"{path!r} is both a {node.kind} and a module")
+        return node
+
+    root = build("")
+    assert isinstance(root, Module)
+    return root
+
+
+def check_extent(entries: int, path: str) -> None:
+    """Refuses a model that has outgrown a limit on reaching `path`."""
+    if entries > MAX_ENTRIES:
+        raise SpecError(f"the model has more than {MAX_ENTRIES:,} entries, the limit")
+    if len(path) > MAX_PATH_LENGTH:
+        raise SpecError(f"{path[:60]!r}... is longer than {MAX_PATH_LENGTH} characters, the limit")
+    if path.count(".") >= MAX_DEPTH:
+        raise SpecError(f"{path[:60]!r}... is nested deeper than {MAX_DEPTH} levels, the limit")

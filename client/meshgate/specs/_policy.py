@@ -1,0 +1,230 @@
+"""What a job is willing to overlook when it compares models."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ._nodes import Effect, Module, Node, Signature, SpecError, Tensor, Tree, assemble, join
+from ._spec import ModelSpec
+from ._walk import Mutator, Visitor
+
+MAX_ITEMS = 256
+MAX_TEXT = 256
+
+_DTYPE = r"bool|(b?float|q?u?int|complex)(1|2|4|6|8|16|32|64|128)(_\w+|x\d)?"
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Two models are equivalent under a policy when `apply` gives them the same digest.
+
+    - `renames`: pairs of an old and a new prefix of dotted names. They come first.
+    - `ignore`: shell-style patterns for dotted names. A match covers all that lies below it.
+    - `equal_dtypes`: groups of dtypes that count as one.
+    """
+
+    ignore: tuple[str, ...] = ()
+    equal_dtypes: tuple[tuple[str, ...], ...] = ()
+    renames: tuple[tuple[str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        ignore = _texts(self.ignore, "ignore")
+        if not all(pattern.strip(". ") for pattern in ignore):
+            raise ValueError("ignore has an empty pattern")
+        groups = tuple(
+            _texts(group, "each group of equal_dtypes")
+            for group in _listed(self.equal_dtypes, "equal_dtypes")
+        )
+        for group in groups:
+            if len({_dtype_name(name) for name in group}) < 2:
+                raise ValueError(f"a group of equal_dtypes needs two dtypes, not {list(group)}")
+        renames = tuple(_texts(pair, "each rename") for pair in _listed(self.renames, "renames"))
+        for pair in renames:
+            if len(pair) != 2 or not pair[0].strip(".") or any(".." in side for side in pair):
+                raise ValueError(f"a rename is an old prefix and a new one, not {list(pair)}")
+        if len({pair[0].strip(".") for pair in renames}) < len(renames):
+            raise ValueError("renames has the same old prefix twice")
+        for name, value in (("ignore", ignore), ("equal_dtypes", groups), ("renames", renames)):
+            object.__setattr__(self, name, value)
+        try:
+            self.ignores("")
+        except re.error as error:
+            raise ValueError(f"ignore has a malformed pattern: {error}") from None
+
+    def ignores(self, dotted_path: str) -> bool:
+        """Whether a pattern matches this name, or one above it."""
+        return bool(self.ignore) and self._ignored(f"{dotted_path}.") is not None
+
+    def apply(self, spec: ModelSpec) -> ModelSpec:
+        """The spec as the job compares it. Raises `SpecError` if renames make two names one."""
+        if self.renames:
+            spec = _Renamer(self).renamed(spec)
+        if self.ignore or self.equal_dtypes:
+            spec = _Eraser(self).visit_spec(spec)
+        return spec
+
+    @cached_property
+    def _ignored(self) -> Callable[[str], object]:
+        patterns = [f"{pattern.strip('. ')}.*" for pattern in self.ignore]
+        # "*.seed" is meant for the root's `seed` too.
+        patterns += [p[2:] for p in patterns if p.startswith("*.") and p != "*.*"]
+        # fnmatch's translation never backtracks over a star that it has passed.
+        return re.compile("|".join(map(fnmatch.translate, patterns))).match
+
+
+def _listed(values: Any, what: str) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"{what} must be a list, not {values!r:.60}")
+    if len(values) > MAX_ITEMS:
+        raise ValueError(f"{what} has more than {MAX_ITEMS} items, the limit")
+    return tuple(values)
+
+
+def _texts(values: Any, what: str) -> tuple[str, ...]:
+    for value in (listed := _listed(values, what)):
+        if not isinstance(value, str) or len(value) > MAX_TEXT:
+            raise ValueError(f"{what} takes text of up to {MAX_TEXT} characters, not {value!r:.60}")
+    return listed
+
+
+def _dtype_name(given: str) -> str:
+    name = given.strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if not re.fullmatch(_DTYPE, name):
+        raise ValueError(f"equal_dtypes has {given!r}, which is no dtype; they read like bfloat16")
+    return name
+
+
+def _in_graph(call: Signature, mark: str, rewrite: Callable[[str], str]) -> tuple[str, ...]:
+    """Operators name weights as "@path" and dtypes as "dtype:name"."""
+    token = re.compile(rf"(?<={mark})[\w.|]+")
+    return tuple(token.sub(lambda match: rewrite(match[0]), line) for line in call.graph)
+
+
+class _Eraser(Mutator):
+    """Removes what is ignored, and gives equal dtypes one name."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._ignores = policy.ignores
+        classes: list[set[str]] = []
+        for group in policy.equal_dtypes:
+            names = {_dtype_name(name) for name in group}
+            names = names.union(*(other for other in classes if other & names))
+            classes = [other for other in classes if not other & names] + [names]
+        labels = [("|".join(sorted(names))[:MAX_TEXT], names) for names in classes]
+        self._dtypes = {name: label for label, names in labels for name in names}
+
+    def visit_spec(self, spec: ModelSpec) -> ModelSpec:
+        root = self.visit_children("", self._trimmed("", spec.root))
+        rules = {
+            operator: rules
+            for operator, rules in spec.sparse_rules.items()
+            if not self._ignores(f"sparse_rules.{operator}")
+        }
+        call = None if self._ignores("call") else spec.signature
+        return ModelSpec(root, spec.source, call and self._signature(call), rules)
+
+    def visit(self, name: str, node: Node) -> Node | None:
+        if self._ignores(name):
+            return None
+        return super().visit(name, self._trimmed(name, node) if isinstance(node, Module) else node)
+
+    def visit_parameter(self, name: str, node: Tensor) -> Tensor:
+        return replace(node, dtype=self._dtypes[node.dtype]) if node.dtype in self._dtypes else node
+
+    visit_buffer = visit_parameter
+
+    def visit_effect(self, name: str, node: Effect) -> Effect:
+        return Effect(node.type, self._settings(name, node))
+
+    def _trimmed(self, name: str, node: Module) -> Module:
+        return replace(node, settings=self._settings(name, node)) if node.settings else node
+
+    def _settings(self, name: str, node: Module | Effect) -> dict[str, str]:
+        return {
+            key: self._dtypes.get(value, value)
+            for key, value in node.settings.items()
+            if not self._ignores(join(name, key))
+        }
+
+    def _signature(self, call: Signature) -> Signature:
+        ignores = self._ignores
+        graph = _in_graph(call, "dtype:", lambda name: self._dtypes.get(name, name))
+        return Signature(
+            tuple(self._tree(f"call.args.{i}", node) for i, node in enumerate(call.args)),
+            {
+                name: self._tree(f"call.kwargs.{name}", node)
+                for name, node in call.kwargs.items()
+                if not ignores(f"call.kwargs.{name}")
+            },
+            None
+            if ignores("call.result")
+            else call.result and self._tree("call.result", call.result),
+            {name: b for name, b in call.bounds.items() if not ignores(f"call.bounds.{name}")},
+            () if ignores("call.graph") or ignores("call.graph.*") else graph,
+        )
+
+    def _tree(self, name: str, node: Tree | Tensor) -> Tree | Tensor:
+        if self._ignores(name):
+            return Tree("ignored")  # Its neighbours must keep their positions.
+        if isinstance(node, Tensor):
+            return self.visit_parameter(name, node)
+        children = (self._tree(join(name, key), child) for key, child in node.named_children())
+        return replace(node, children=tuple(children))
+
+
+class _Renamer(Visitor):
+    """Lists every node under its new name, to be assembled again."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._prefixes = {old.strip("."): new.strip(".") for old, new in policy.renames}
+        self._entries: dict[str, Node] = {}
+
+    def renamed(self, spec: ModelSpec) -> ModelSpec:
+        self.visit_spec(spec)
+        if call := spec.signature:
+            call = replace(call, graph=_in_graph(call, "@", self._new_name))
+        return replace(spec, root=assemble(self._entries.items()), signature=call)
+
+    def _new_name(self, name: str) -> str:
+        prefix = name
+        while prefix and prefix not in self._prefixes:
+            prefix = prefix.rpartition(".")[0]
+        return (self._prefixes[prefix] + name[len(prefix) :]).lstrip(".") if prefix else name
+
+    def visit(self, name: str, node: Node) -> None:
+        new_name = self._new_name(name)
+        if isinstance(node, Tensor) and node.tied_to:
+            node = replace(node, tied_to=self._new_name(node.tied_to))
+        if not (name and isinstance(node, Module) and self._is_emptied(name, new_name, node)):
+            self._put(new_name, node)
+        super().visit(name, node)
+
+    def _is_emptied(self, name: str, new_name: str, node: Module) -> bool:
+        """Whether this is a wrapper that everything moves out of."""
+        moved = (self._new_name(join(name, key)) for key in node.children)
+        return bool(node.children and new_name and not node.settings) and not any(
+            path == new_name or path.startswith(f"{new_name}.") for path in moved
+        )
+
+    def _put(self, name: str, node: Node) -> None:
+        if (there := self._entries.get(name)) is not None:
+            # A module that moves up onto its wrapper takes the wrapper's place.
+            if not (isinstance(there, Module) and isinstance(node, Module)):
+                raise SpecError(f"the job's renames give two entries the name {name!r}")
+            node = replace(node, settings={**there.settings, **node.settings})
+        self._entries[name] = node

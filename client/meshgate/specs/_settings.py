@@ -1,0 +1,256 @@
+"""Reads the settings of a framework's objects, as text that is the same in every process.
+
+A setting is an attribute with a plain value. What says where a model runs (a device, a rank) is
+not one, and neither is an object whose only text would be its address.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import json
+import numbers
+import os
+import re
+import types
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_MAX_NESTING = 6
+_MAX_TEXT = 2000
+_MAX_KEYS = 256
+
+_BARE_WORD = re.compile(r"(?!(true|false|null|nan|inf)$)[A-Za-z_][\w.+/-]*")
+_DEVICE = re.compile(r"(cpu|meta|mps)(:\d+)?|(cuda|gpu|xpu|npu|hpu|xla)(:\d+)?")
+_PLACEMENT = re.compile(
+    r"((local|global|node|world|group|dist|[dtpces]p|\w*parallel)_?)?rank|rank_id"
+    r"|(\w+_)?device(_(ids?|index|map|mesh|type))?|gpu(_id)?"
+)
+_CONFIG_NAME = re.compile(r"(\w+_)?(config|cfg|conf|args|hparams|params|options|opts?)")
+
+# How a transformers model was saved, loaded or asked to report, as opposed to what it computes.
+_PROVENANCE = frozenset(
+    {
+        "architectures",
+        "attn_implementation",
+        "auto_map",
+        "dtype",
+        "gradient_checkpointing",
+        "name_or_path",
+        "output_attentions",
+        "output_hidden_states",
+        "return_dict",
+        "torch_dtype",
+        "transformers_version",
+        "use_cache",
+    }
+)
+
+
+def is_a(value: object, package: str, *class_names: str) -> bool:
+    """`isinstance` for a library that may not be installed, or takes seconds to import."""
+    return not _lineage(type(value)).isdisjoint((package, name) for name in class_names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lineage(cls: type) -> frozenset[tuple[str, str]]:
+    return frozenset(
+        (str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__
+    )
+
+
+def dtype_name(dtype: object) -> str:
+    """`torch.float32`, `paddle.float32` and `Float32` are all "float32"."""
+    return str(dtype).rpartition(".")[2].lower().rstrip("_")
+
+
+def render(value: Any, depth: int = 0) -> str | None:
+    """A value as text, or None if it is not plain. Equal values give equal text: 1.0 is "1"."""
+    text = _render(value, depth) if depth <= _MAX_NESTING else None
+    if text is None or len(text) <= _MAX_TEXT:
+        return text
+    checksum = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    return f"{text[:60]}... (sha256 {checksum[:16]})"
+
+
+def _render(value: Any, depth: int) -> str | None:
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, enum.Enum):
+        return render(value.value, depth) if isinstance(value, str | int) else str(value.name)
+    if isinstance(value, str | os.PathLike):
+        text = os.fspath(value)
+        return str(text) if _BARE_WORD.fullmatch(text) else json.dumps(text, ensure_ascii=False)
+    if isinstance(value, numbers.Integral):
+        return str(int(value))
+    if isinstance(value, numbers.Real):
+        number = float(value)
+        return str(int(number)) if number.is_integer() and abs(number) < 1e16 else repr(number)
+    if isinstance(value, complex | range | slice | bytes):
+        return repr(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [render(item, depth + 1) for item in value]
+        plain = [item for item in items if item is not None]
+        if len(plain) < len(items):
+            return None
+        return f"[{', '.join(sorted(plain) if isinstance(value, set | frozenset) else plain)}]"
+    if (fields := _fields("", value)) is not None:
+        pairs = ((name, render(item, depth + 1)) for name, item in sorted(fields.items()))
+        return f"{{{', '.join(f'{name}: {text}' for name, text in pairs if text is not None)}}}"
+    return _render_foreign(value, depth)
+
+
+def _render_foreign(value: Any, depth: int) -> str | None:
+    if is_a(value, "torch", "dtype") or is_a(value, "numpy", "dtype"):
+        return dtype_name(value)
+    if is_a(value, "paddle", "DataType", "VarType") or is_a(value, "mindspore", "Type"):
+        return dtype_name(value)
+    if is_a(value, "numpy", "generic"):
+        return render(value.item(), depth + 1)
+    if isinstance(value, functools.partial):
+        arguments = render([*value.args, value.keywords], depth + 1) or "[...]"
+        return f"{render(value.func, depth + 1)}({arguments[1:-1]})"
+    if isinstance(value, types.FunctionType):
+        return _render_function(inspect.unwrap(value), depth)
+    if callable(value):
+        name = inspect.getattr_static(value, "__name__", None) and getattr(value, "__name__", None)
+        return name if isinstance(name, str) else type(value).__name__
+    return None
+
+
+def _render_function(function: Any, depth: int) -> str:
+    """A name. A lambda has none, so what it mentions stands in; bytecode varies with Python."""
+    name = str(getattr(function, "__name__", type(function).__name__))
+    if not isinstance(function, types.FunctionType) or (
+        name != "<lambda>" and "<locals>" not in function.__qualname__
+    ):
+        return name
+    captured = [
+        *inspect.getclosurevars(function).nonlocals.values(),
+        *(function.__defaults__ or ()),
+    ]
+    mentioned = [item for item in captured if isinstance(item, int | float | str)]
+    if name == "<lambda>":
+        code = function.__code__
+        mentioned += [
+            *code.co_names,
+            *(c for c in code.co_consts if isinstance(c, int | float | str)),
+        ]
+    return (
+        f"{name}({', '.join(str(render(item, depth)) for item in mentioned)})"
+        if mentioned
+        else name
+    )
+
+
+def _fields(name: str, value: Any) -> dict[str, Any] | None:
+    """The named parts of a dict or a configuration object; None for anything else."""
+    if is_a(value, "transformers", "PretrainedConfig", "PreTrainedConfig"):
+        return hugging_face_config(value.to_dict())
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str | int | float | tuple | enum.Enum) for key in value):
+            return None
+        return {key if type(key) is str else str(render(key)): item for key, item in value.items()}
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace) or (
+        hasattr(value, "__dict__") and not callable(value) and _CONFIG_NAME.fullmatch(name)
+    ):
+        found = {
+            key: item for cls in reversed(type(value).__mro__) for key, item in vars(cls).items()
+        }
+        found = {key: item for key, item in found.items() if not hasattr(item, "__get__")}
+        return {key: item for key, item in {**found, **vars(value)}.items() if key[:1] != "_"}
+    return None
+
+
+def hugging_face_config(config: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        str(key): hugging_face_config(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key not in _PROVENANCE and not str(key).startswith("_")
+    }
+
+
+def flatten(name: str, value: Any, depth: int = 0) -> dict[str, str]:
+    """One value as settings: a configuration gives one for each field, under a dotted name."""
+    key = name.rpartition(".")[2]
+    if _PLACEMENT.fullmatch(key) or (isinstance(value, str) and _DEVICE.fullmatch(value)):
+        return {}
+    plain = value is None or isinstance(value, int | float | str | tuple)
+    fields = None if plain or depth > _MAX_NESTING else _fields(key, value)
+    if fields is None or (depth and len(fields) > _MAX_KEYS) or key in ("id2label", "label2id"):
+        text = render(value)
+        return {} if text is None else {name: text}
+    settings: dict[str, str] = {}
+    for field, item in sorted(fields.items()):
+        settings.update(flatten(f"{name}.{field}", item, depth + 1))
+    return settings
+
+
+@functools.lru_cache(maxsize=1024)
+def constructor_arguments(cls: type) -> frozenset[str]:
+    codes = (
+        getattr(inspect.unwrap(vars(base).get("__init__", len)), "__code__", None)
+        for base in cls.__mro__
+    )
+    return frozenset(
+        name
+        for code in codes
+        if code
+        for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    )
+
+
+def attributes(module: object, skip: Collection[str]) -> dict[str, Any]:
+    """An object's public attributes, and the private ones that keep a constructor argument."""
+    arguments = constructor_arguments(type(module))
+    return {
+        name.lstrip("_"): value
+        for name, value in vars(module).items()
+        if name not in skip and (name[:1] != "_" or name.lstrip("_") in arguments)
+    }
+
+
+class SettingsReader:
+    """Reads the settings of one model, and records a shared configuration at its top holder."""
+
+    def __init__(self) -> None:
+        # The value is held so that its id stays its own.
+        self._flattened: dict[int, tuple[object, dict[str, str], frozenset[object]]] = {}
+
+    def read(
+        self, values: Mapping[str, Any], above: frozenset[object]
+    ) -> tuple[dict[str, str], frozenset[object]]:
+        """The settings among `values`, and what to pass as `above` for the children."""
+        settings: dict[str, str] = {}
+        below = above
+        for name, value in values.items():
+            if value is None or (isinstance(value, list | set | dict) and not value):
+                continue  # Often a cache, which the first forward pass fills.
+            if isinstance(value, int | float | str | tuple) or not _CONFIG_NAME.fullmatch(name):
+                settings.update(flatten(name, value))
+                continue
+            if id(value) not in self._flattened:
+                fields = {key[len(name) :]: text for key, text in flatten(name, value).items()}
+                self._flattened[id(value)] = (value, fields, frozenset(_sections(fields)))
+            _, fields, sections = self._flattened[id(value)]
+            if frozenset(fields.items()) not in above:
+                settings.update({name + key: text for key, text in fields.items()})
+                below |= sections
+        return settings, below
+
+
+def _sections(fields: Mapping[str, str]) -> Iterable[frozenset[tuple[str, str]]]:
+    """A configuration and each that is nested in it, such as a text model's, by value."""
+    sections: dict[str, set[tuple[str, str]]] = {}
+    for key, text in fields.items():
+        for dot in re.finditer(r"\.", key):
+            sections.setdefault(key[: dot.start()], set()).add((key[dot.start() :], text))
+    return map(frozenset, sections.values())
