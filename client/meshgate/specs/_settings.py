@@ -7,6 +7,7 @@ not one, and neither is an object whose only text would be its address.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -28,7 +29,7 @@ _BARE_WORD = re.compile(r"(?!(true|false|null|nan|inf)$)[A-Za-z_][\w.+/-]*")
 _DEVICE = re.compile(r"(cpu|meta|mps)(:\d+)?|(cuda|gpu|xpu|npu|hpu|xla)(:\d+)?")
 _PLACEMENT = re.compile(
     r"((local|global|node|world|group|dist|[dtpces]p|\w*parallel)_?)?rank|rank_id"
-    r"|(\w+_)?device(_(ids?|index|map|mesh|type))?|gpu(_id)?"
+    r"|(\w+_)?device(_(ids?|index|map|mesh|type))?|gpu(_id)?|\w*name_or_path"
 )
 _CONFIG_NAME = re.compile(r"(\w+_)?(config|cfg|conf|args|hparams|params|options|opts?)")
 
@@ -40,7 +41,6 @@ _PROVENANCE = frozenset(
         "auto_map",
         "dtype",
         "gradient_checkpointing",
-        "name_or_path",
         "output_attentions",
         "output_hidden_states",
         "return_dict",
@@ -129,22 +129,20 @@ def _render_function(function: Any, depth: int) -> str:
         name != "<lambda>" and "<locals>" not in function.__qualname__
     ):
         return name
-    captured = [
-        *inspect.getclosurevars(function).nonlocals.values(),
-        *(function.__defaults__ or ()),
-    ]
-    mentioned = [item for item in captured if isinstance(item, int | float | str)]
+    code = function.__code__
+    mentioned = list(function.__defaults__ or ())
+    for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
+            if not _is_placement(variable, cell.cell_contents):
+                mentioned.append(cell.cell_contents)
     if name == "<lambda>":
-        code = function.__code__
-        mentioned += [
-            *code.co_names,
-            *(c for c in code.co_consts if isinstance(c, int | float | str)),
-        ]
-    return (
-        f"{name}({', '.join(str(render(item, depth)) for item in mentioned)})"
-        if mentioned
-        else name
-    )
+        mentioned += [*code.co_names, *code.co_consts]
+    plain = [str(render(item, depth)) for item in mentioned if isinstance(item, int | float | str)]
+    return f"{name}({', '.join(plain)})" if plain else name
+
+
+def _is_placement(name: str, value: object) -> bool:
+    return bool(_PLACEMENT.fullmatch(name) or (isinstance(value, str) and _DEVICE.fullmatch(value)))
 
 
 def _fields(name: str, value: Any) -> dict[str, Any] | None:
@@ -181,7 +179,7 @@ def hugging_face_config(config: Mapping[Any, Any]) -> dict[str, Any]:
 def flatten(name: str, value: Any, depth: int = 0) -> dict[str, str]:
     """One value as settings: a configuration gives one for each field, under a dotted name."""
     key = name.rpartition(".")[2]
-    if _PLACEMENT.fullmatch(key) or (isinstance(value, str) and _DEVICE.fullmatch(value)):
+    if _is_placement(key, value):
         return {}
     plain = value is None or isinstance(value, int | float | str | tuple)
     fields = None if plain or depth > _MAX_NESTING else _fields(key, value)

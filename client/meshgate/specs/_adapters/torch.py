@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any
 
@@ -41,7 +42,7 @@ _NOT_SETTINGS = frozenset(vars(nn.Module())) | {
     "gradient_checkpointing",
     "inplace",
     "generation_config",
-    "name_or_path",
+    "all_tied_weights_keys",
 }
 
 
@@ -51,11 +52,11 @@ def describe(model: object, *, weights: bool) -> ModelSpec | None:
     return None
 
 
-def unwrap(module: nn.Module) -> nn.Module:
+def _wrapped(module: nn.Module) -> nn.Module | None:
     for wrapper, attribute in _WRAPPERS.items():
         if is_a(module, "torch", wrapper):
-            return unwrap(getattr(module, attribute))
-    return module
+            return module._modules[attribute]
+    return None
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -100,17 +101,40 @@ def _type_name(module: nn.Module) -> str:
     return cls.__name__
 
 
+def _scripted_attributes(module: Any) -> dict[str, Any]:
+    known = module._concrete_type
+    values = {name: getattr(module, name) for name in known.get_attributes()}
+    return {
+        name: value
+        for name, value in {**values, **known.get_constants()}.items()
+        if name not in _NOT_SETTINGS and not name.startswith("_")
+    }
+
+
 class _ModuleWalk(Walk):
+    def __init__(self, *, weights: bool) -> None:
+        super().__init__(weights=weights)
+        # By a module's id, parameters that stand in for those that it holds at the moment.
+        self._restored: dict[int, dict[str, torch.Tensor]] = {}
+
     def module(self, path: str, module: nn.Module, above: frozenset[object]) -> Module:
-        module = unwrap(module)
+        while (inner := _wrapped(module)) is not None:
+            if is_a(module, "torch", "FullyShardedDataParallel") and module._has_params:
+                self._unflatten(module._flat_param)
+            module = inner
         if reference := self.back_reference(module):
             return reference
-        values: dict[str, Any] = attributes(module, _NOT_SETTINGS)
+        if isinstance(module, torch.jit.RecursiveScriptModule):
+            type_name, values = module.original_name, _scripted_attributes(module)
+            kind = next((k for cls, k in _KINDS.items() if cls.__name__ == type_name), "module")
+        else:
+            type_name, values = _type_name(module), attributes(module, _NOT_SETTINGS)
+            kind = next((k for cls, k in _KINDS.items() if isinstance(module, cls)), "module")
         settings, above = self.settings.read(values, above)
+
         children: dict[str, Node] = {}
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                children[name] = describe_tensor(self, join(path, name), "parameter", parameter)
+        for name, parameter in self._parameters(module).items():
+            children[name] = describe_tensor(self, join(path, name), "parameter", parameter)
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 children[name] = describe_tensor(self, join(path, name), "buffer", buffer)
@@ -118,5 +142,39 @@ class _ModuleWalk(Walk):
             for name, child in module._modules.items():
                 if child is not None:
                     children[name] = self.module(join(path, name), child, above)
-        kind = next((kind for cls, kind in _KINDS.items() if isinstance(module, cls)), "module")
-        return Module(_type_name(module), settings, children, kind)
+        return Module(type_name, settings, children, kind)
+
+    def _parameters(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        held = dict(module._parameters.items())
+        held.pop("_flat_param", None)
+        if is_a(module, "transformers", "PreTrainedModel"):
+            self._retie(module)
+        present = {name: tensor for name, tensor in held.items() if tensor is not None}
+        return {**present, **self._restored.get(id(module), {})}
+
+    def _unflatten(self, flat: Any) -> None:
+        """The first FSDP keeps one shard of one flat vector, and a record of what went into it."""
+        originals = {}
+        for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
+            trainable = (flat._params[index] if flat._params else flat).requires_grad
+            originals[id(info.module), info.param_name] = torch.empty(
+                shape, dtype=flat.dtype, device="meta", requires_grad=trainable
+            )
+        for info in flat._shared_param_infos:
+            original = originals[id(info.prim_module), info.prim_param_name]
+            self._restored.setdefault(id(info.module), {})[info.param_name] = original
+        for (owner, name), original in originals.items():
+            self._restored.setdefault(owner, {})[name] = original
+
+    def _retie(self, model: nn.Module) -> None:
+        """`to("meta")` undoes ties, which transformers makes again when it loads the weights."""
+        for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+            owner, _, name = target.rpartition(".")
+            # A pipeline stage may have dropped either end.
+            with contextlib.suppress(AttributeError):
+                original, copy = model.get_parameter(source), model.get_parameter(target)
+                if original.is_meta and copy.is_meta and original.shape == copy.shape:
+                    holder = model.get_submodule(owner)
+                    while (inner := _wrapped(holder)) is not None:
+                        holder = inner
+                    self._restored.setdefault(id(holder), {}).setdefault(name, original)
