@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 import zlib
@@ -35,7 +34,7 @@ def test_a_saved_spec_has_a_version_and_one_entry_a_line(tmp_path):
     text = (tmp_path / "spec.json").read_text()
     assert json.loads(text)["version"] == 1
     assert '\n  {"path": "fc.weight", "kind": "parameter", "shape": [4, "s0"], ' in text
-    assert os.listdir(tmp_path) == ["spec.json"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "spec.json"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

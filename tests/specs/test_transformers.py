@@ -35,7 +35,7 @@ def test_saving_loading_and_using_a_model_change_nothing(make, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, attn_implementation="eager")
     loaded.generate(torch.ones(1, 3, dtype=torch.long), max_new_tokens=2)
-    loaded.gradient_checkpointing_enable()
+    loaded.activation_checkpointing_enable()
     loaded.config.use_cache = False
     for same in (model, loaded, make().to("meta")):
         assert diff(spec, describe(same)) == []

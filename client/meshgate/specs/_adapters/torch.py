@@ -115,7 +115,8 @@ class _ModuleWalk(Walk):
     def __init__(self, *, weights: bool) -> None:
         super().__init__(weights=weights)
         # By a module's id, parameters that stand in for those that it holds at the moment.
-        self._restored: dict[int, dict[str, torch.Tensor]] = {}
+        self._unflattened: dict[int, dict[str, torch.Tensor]] = {}
+        self._retied: dict[int, dict[str, torch.Tensor]] = {}
 
     def module(self, path: str, module: nn.Module, above: frozenset[object]) -> Module:
         while (inner := _wrapped(module)) is not None:
@@ -150,7 +151,9 @@ class _ModuleWalk(Walk):
         if is_a(module, "transformers", "PreTrainedModel"):
             self._retie(module)
         present = {name: tensor for name, tensor in held.items() if tensor is not None}
-        return {**present, **self._restored.get(id(module), {})}
+        # FSDP also changes the order, so its record goes first.
+        unflattened = self._unflattened.get(id(module), {})
+        return {**unflattened, **present, **unflattened, **self._retied.get(id(module), {})}
 
     def _unflatten(self, flat: Any) -> None:
         """The first FSDP keeps one shard of one flat vector, and a record of what went into it."""
@@ -162,9 +165,9 @@ class _ModuleWalk(Walk):
             )
         for info in flat._shared_param_infos:
             original = originals[id(info.prim_module), info.prim_param_name]
-            self._restored.setdefault(id(info.module), {})[info.param_name] = original
+            self._unflattened.setdefault(id(info.module), {})[info.param_name] = original
         for (owner, name), original in originals.items():
-            self._restored.setdefault(owner, {})[name] = original
+            self._unflattened.setdefault(owner, {})[name] = original
 
     def _retie(self, model: nn.Module) -> None:
         """`to("meta")` undoes ties, which transformers makes again when it loads the weights."""
@@ -177,4 +180,4 @@ class _ModuleWalk(Walk):
                     holder = model.get_submodule(owner)
                     while (inner := _wrapped(holder)) is not None:
                         holder = inner
-                    self._restored.setdefault(id(holder), {}).setdefault(name, original)
+                    self._retied.setdefault(id(holder), {}).setdefault(name, original)
