@@ -62,6 +62,9 @@ BAD = {
     "400,000 entries": lambda: wire(*[0] * 400_002),
     "deeper than 64": lambda: wire({"path": "a." * 64 + "a", "kind": "module"}),
     "longer than 1024": lambda: wire({"path": "a" * 1025, "kind": "module"}),
+    "names of the settings": lambda: wire(
+        {"path": "a" * 1000, "kind": "module", "settings": dict.fromkeys(range(70_000), "")}
+    ),
     "not valid JSON": lambda: zlib.compress(b"{"),
     "not UTF-8": lambda: zlib.compress(b'{"a": "\xe9"}'),
     "given twice": lambda: zlib.compress(b'{"a": 1, "a": 2}'),

@@ -4,10 +4,10 @@
 finds nothing. This package needs only the standard library, and nothing else of meshgate.
 """
 
+from ._comparison import Difference
 from ._describe import describe
-from ._diff import Difference, diff
+from ._diff import diff, diff_pinned
 from ._nodes import Effect, Module, Signature, SparseRule, SpecError, Tensor, Tree
-from ._pin import diff_pinned
 from ._policy import Policy
 from ._report import format_differences, summarize
 from ._spec import ModelSpec, reorder_kwargs

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ._nodes import Effect, Module, Node, SpecError, Tensor, Tree, check_extent, join, require, walk
 
 _PARAMETER, _BUFFER, _HOLDS_TENSORS, _UNORDERED = range(4)
+_MAX_SETTINGS_SIZE = 64 << 20
 
 
 def order_class(parent: Module, child: Node) -> int | None:
@@ -33,6 +34,7 @@ class Canonicalizer:
 
     def __init__(self) -> None:
         self._entries = 0
+        self._settings_size = 0
         self._tied = False
 
     def root(self, root: Module) -> Module:
@@ -52,7 +54,14 @@ class Canonicalizer:
         self._entries += 1
         check_extent(self._entries, path)
 
+    def _count_settings(self, path: str, node: Module | Effect) -> None:
+        # A diff spells out the path of each setting, which a saved spec states only once.
+        self._settings_size += len(path) * len(node.settings)
+        if self._settings_size > _MAX_SETTINGS_SIZE:
+            raise SpecError("the dotted names of the settings add up to over 64 MiB, the limit")
+
     def _ordered(self, path: str, module: Module) -> tuple[Module, bool]:
+        self._count_settings(path, module)
         ranked: list[tuple[int, str, str, Node]] = []
         any_tensor = False
         for name, child in module.children.items():
@@ -69,6 +78,7 @@ class Canonicalizer:
                 self._tied |= child.tied_to is not None
             elif isinstance(child, Effect):
                 holds_tensors = False
+                self._count_settings(child_path, child)
             else:
                 raise SpecError(f"{child_path!r} is no module, parameter, buffer or effect")
             any_tensor |= holds_tensors

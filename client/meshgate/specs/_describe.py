@@ -19,7 +19,9 @@ def describe(model: object, *, weights: bool = False) -> ModelSpec:
     if isinstance(model, ModelSpec):
         return model
     if isinstance(model, str | os.PathLike):
-        return ModelSpec.load(model)
+        from ._files import describe_path
+
+        return describe_path(model, weights=weights)
     for framework, name in _ADAPTERS.items():
         if framework in sys.modules:
             adapter = importlib.import_module(f"{__package__}._adapters.{name}")

@@ -1,45 +1,10 @@
-"""Finds every difference between two specs, in one pass over both."""
+"""`diff` and `diff_pinned`: they pick the comparison that suits the two specs."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from itertools import zip_longest
-from typing import Any
-
-from ._canonical import order_class
-from ._nodes import Module, Node, Signature, SparseRule, Tensor, Tree, join, walk
+from ._comparison import Comparison, Difference, Equivalence
+from ._pin import CHECKPOINT, CheckpointComparison, PinComparison
 from ._spec import ModelSpec
-
-ABSENT = "(absent)"
-ROOT = "(model)"
-
-Equivalence = Callable[[str, tuple[str, ...], str, tuple[str, ...]], bool]
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One way in which a model is not the expected one. `similar` counts others folded into it."""
-
-    path: str
-    aspect: str
-    expected: str
-    found: str
-    similar: int = 0
-
-    def __str__(self) -> str:
-        more = f" (and {self.similar} more like it)" if self.similar else ""
-        return printable(
-            f"{self.path or ROOT} {self.aspect}: expected {self.expected}, found {self.found}{more}"
-        )
-
-
-def printable(text: str) -> str:
-    """Names come from other machines, and must not be able to steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def diff(a: ModelSpec, b: ModelSpec, *, equivalent: Equivalence | None = None) -> list[Difference]:
@@ -48,18 +13,16 @@ def diff(a: ModelSpec, b: ModelSpec, *, equivalent: Equivalence | None = None) -
     `equivalent(type_a, context_a, type_b, context_b)` replaces equality as the test for two nodes
     of a call's trees. Their children are then compared by position.
     """
-    from ._pin import CheckpointComparison, involves_checkpoint
-
-    check_specs(a, b)
-    comparison = (
-        CheckpointComparison(pinned=False) if involves_checkpoint(a, b) else Comparison(equivalent)
-    )
+    _check_specs(a, b)
+    comparison = Comparison(equivalent)
+    if _involves_checkpoint(a, b):
+        comparison = CheckpointComparison(pinned=False, equivalent=equivalent)
     comparison.values("", "source", a.source, b.source)
     comparison.specs(a, b)
     return comparison.differences
 
 
-def check_specs(*specs: object) -> None:
+def _check_specs(*specs: object) -> None:
     for spec in specs:
         if not isinstance(spec, ModelSpec):
             raise TypeError(
@@ -67,158 +30,21 @@ def check_specs(*specs: object) -> None:
             )
 
 
-class Comparison:
-    """Collects differences. Subclasses leave out what a pin or a checkpoint cannot know."""
+def diff_pinned(pinned: ModelSpec, spec: ModelSpec) -> list[Difference]:
+    """As `diff`, but accepts whatever the pin leaves open.
 
-    def __init__(self, equivalent: Equivalence | None = None) -> None:
-        self.differences: list[Difference] = []
-        self._equivalent = equivalent
-
-    def add(self, path: str, aspect: str, expected: str, found: str) -> None:
-        self.differences.append(Difference(path, aspect, expected, found))
-
-    def values(self, path: str, aspect: str, a: object, b: object, unset: str = "unknown") -> None:
-        if a != b:
-            self.add(path, aspect, _show(a, unset), _show(b, unset))
-
-    def specs(self, a: ModelSpec, b: ModelSpec) -> None:
-        self.nodes("", a.root, b.root)
-        self.signatures(a.signature, b.signature)
-        self.sparse_rules(a.sparse_rules, b.sparse_rules)
-
-    def nodes(self, path: str, a: Node | None, b: Node | None) -> None:
-        if a is None or b is None:
-            self.add(path, "missing" if a else "unexpected", _outline(a), _outline(b))
-        elif isinstance(a, Tensor) and isinstance(b, Tensor):
-            self.tensors(path, a, b)
-        elif isinstance(a, Tensor) or isinstance(b, Tensor) or type(a) is not type(b):
-            self.add(path, "kind", _outline(a), _outline(b))
-        else:
-            self.values(path, "type", a.type, b.type)
-            if a.type == b.type:
-                self.values(path, "kind", a.kind, b.kind)
-            self.settings(path, a.settings, b.settings)
-            if isinstance(a, Module) and isinstance(b, Module):
-                self.order(path, a, b)
-                for name in either(a.children, b.children):
-                    self.nodes(join(path, name), a.children.get(name), b.children.get(name))
-
-    def settings(self, path: str, a: Mapping[str, str], b: Mapping[str, str]) -> None:
-        if a != b:
-            for name in either(a, b):
-                self.values(join(path, name), "value", a.get(name), b.get(name), ABSENT)
-
-    def order(self, path: str, a: Module, b: Module) -> None:
-        ours = [name for name in a.children if name in b.children]
-        theirs = [name for name in b.children if name in a.children]
-        if ours == theirs:
-            return
-        # A child that changed class has moved for that reason, which is reported by itself.
-        classes = {n: (order_class(a, a.children[n]), order_class(b, b.children[n])) for n in ours}
-        fixed = {name for name, (x, y) in classes.items() if x == y and x is not None}
-        pairs = zip(*([n for n in names if n in fixed] for names in (ours, theirs)), strict=True)
-        if moved := [(x, y) for x, y in pairs if x != y]:
-            self.add(path, "order", ", ".join(x for x, _ in moved), ", ".join(y for _, y in moved))
-
-    def tensors(self, path: str, a: Tensor, b: Tensor) -> None:
-        if a == b:
-            return
-        self.values(path, "kind", a.kind, b.kind)
-        self.values(path, "shape", a.shape, b.shape)
-        self.values(path, "dtype", a.dtype, b.dtype)
-        self.values(path, "layout", a.layout, b.layout)
-        if a.kind == b.kind:
-            self.values(path, "trainable", a.trainable, b.trainable)
-        self.values(path, "tied to", a.tied_to, b.tied_to, "nothing")
-        self.values(path, "checksum", a.checksum, b.checksum, "not taken")
-
-    def signatures(self, a: Signature | None, b: Signature | None) -> None:
-        if a is None or b is None:
-            if a or b:
-                shown = ["signature" if side else ABSENT for side in (a, b)]
-                self.add("call", "missing" if a else "unexpected", *shown)
-            return
-        for index, (x, y) in enumerate(zip_longest(a.args, b.args)):
-            self.trees(f"call.args.{index}", x, y)
-        for name in either(a.kwargs, b.kwargs):
-            self.trees(f"call.kwargs.{name}", a.kwargs.get(name), b.kwargs.get(name))
-        self.trees("call.result", a.result, b.result)
-        for name in either(a.bounds, b.bounds):
-            self.values(f"call.bounds.{name}", "range", *(_range(s, name) for s in (a, b)))
-        for index, (ours, theirs) in enumerate(zip_longest(a.graph, b.graph)):
-            if ours != theirs:  # All that follows may merely have shifted.
-                self.values(f"call.graph.{index}", "operator", ours, theirs, ABSENT)
-                break
-
-    def trees(self, path: str, a: Tree | Tensor | None, b: Tree | Tensor | None) -> None:
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            self.tensors(path, a, b)
-        elif isinstance(a, Tree) and isinstance(b, Tree):
-            self._containers(path, a, b)
-        elif a or b:
-            aspect = "type" if a and b else "missing" if a else "unexpected"
-            self.add(path, aspect, _outline(a), _outline(b))
-
-    def _containers(self, path: str, a: Tree, b: Tree) -> None:
-        ours, theirs = a.named_children(), b.named_children()
-        if self._equivalent:
-            same = self._equivalent(a.type, a.context, b.type, b.context)
-        else:
-            same = (a.type, a.context) == (b.type, b.context)
-        if same:
-            for x, y in zip_longest(ours, theirs):
-                self.trees(join(path, (x or y)[0]), x and x[1], y and y[1])
-        elif a.type == b.type and a.context and b.context and dict(ours).keys() ^ dict(theirs):
-            left, right = dict(ours), dict(theirs)
-            for name in either(left, right):
-                self.trees(join(path, name), left.get(name), right.get(name))
-        else:
-            aspect = "type" if a.type != b.type else "context" if a.children else "value"
-            self.add(path, aspect, _outline(a), _outline(b))
-
-    def sparse_rules(
-        self, a: Mapping[str, tuple[SparseRule, ...]], b: Mapping[str, tuple[SparseRule, ...]]
-    ) -> None:
-        for operator in either(a, b):
-            ours, theirs = a.get(operator, ()), b.get(operator, ())
-            if ours != theirs:
-                shared = set(ours) & set(theirs) if set(ours) != set(theirs) else set()
-                shown = [
-                    "; ".join(str(rule) for rule in rules if rule not in shared) or ABSENT
-                    for rules in (ours, theirs)
-                ]
-                self.add(f"sparse_rules.{operator}", "rules", *shown)
+    That is an "any" layout, and a shape, dtype, checksum, call signature or set of sparse rules
+    that it does not state. A checkpoint is compared on what a checkpoint can know.
+    """
+    _check_specs(pinned, spec)
+    if _involves_checkpoint(pinned, spec):
+        comparison: Comparison = CheckpointComparison(pinned=True)
+    else:
+        comparison = PinComparison()
+        comparison.values("", "source", pinned.source, spec.source)
+    comparison.specs(pinned, spec)
+    return comparison.differences
 
 
-def either(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterable[str]:
-    return {**a, **b}.keys()
-
-
-def _show(value: object, unset: str) -> str:
-    if value is None:
-        return unset
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(str, value))}]"
-    return json.dumps(value) if isinstance(value, bool) or value == "" else str(value)
-
-
-def _range(call: Signature, symbol: str) -> str:
-    if symbol not in call.bounds:
-        return ABSENT
-    return "..".join("" if bound is None else str(bound) for bound in call.bounds[symbol])
-
-
-def _outline(node: Node | Tree | None) -> str:
-    """A whole subtree in a few words."""
-    if node is None:
-        return ABSENT
-    if isinstance(node, Tensor):
-        what = "tensor" if node.kind == "argument" else node.kind
-        layout = node.layout != "dense" and node.layout
-        return " ".join(filter(None, [what, layout, node.dtype, _show(node.shape, "")]))
-    if isinstance(node, Tree):
-        inside = ", ".join(node.context) or f"{len(node.children)} items"
-        return f"{node.type}({inside})"
-    count = sum(isinstance(inner, Tensor) for _, inner in walk(node))
-    holding = f" with {count} tensor{'s' * (count != 1)}" if count else ""
-    return (node.type or node.kind) + holding
+def _involves_checkpoint(a: ModelSpec, b: ModelSpec) -> bool:
+    return CHECKPOINT in (a.source, b.source)

@@ -6,7 +6,6 @@ large spec lets the coordinator's event loop run.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import zlib
@@ -48,8 +47,9 @@ _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest(spec: ModelSpec) -> str:
+    import hashlib  # Not at the top: the package must be quick to import.
+
     state = hashlib.sha256(_canonical(_header(spec)).encode())
-    # hashlib releases the GIL only for long input, so short lines cost no thread switches.
     for entry in _entries(spec):
         state.update(_canonical(entry).encode())
     return state.hexdigest()
@@ -95,7 +95,8 @@ def decompress(blob: bytes) -> bytes:
         data = stream.decompress(blob, MAX_JSON_BYTES + 1)
     except zlib.error as error:
         raise SpecError(f"not a compressed spec ({error})") from None
-    _check_size(data)
+    if len(data) > MAX_JSON_BYTES:
+        _check_size(data)
     require(stream.eof, "the compressed spec is cut short")
     require(not stream.unused_data, "the compressed spec is followed by other data")
     return data
@@ -119,12 +120,12 @@ def _check_size(data: bytes) -> None:
 def read_json(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:  # noqa: PTH123 (importing pathlib takes 5 ms)
         data = file.read(MAX_JSON_BYTES + 1)
-    _check_size(data)
     return parse_json(data)
 
 
 def parse_json(data: bytes) -> Any:
     require(bool(data), "the file is empty")
+    _check_size(data)
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except RecursionError:

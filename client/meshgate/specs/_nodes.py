@@ -34,14 +34,13 @@ def require(holds: bool, rule: str) -> None:
 
 
 def _is_tuple_of(values: object, *types: type) -> bool:
-    return type(values) is tuple and all(type(value) in types for value in values)
+    return type(values) is tuple and set(map(type, values)).issubset(types)
 
 
 def _check_settings(type_name: object, settings: object) -> None:
     require(type(type_name) is str, "a type must be text")
     require(
-        isinstance(settings, dict)
-        and all(type(name) is str and type(value) is str for name, value in settings.items()),
+        isinstance(settings, dict) and _is_tuple_of((*settings, *settings.values()), str),
         "settings must be a dict of text to text",
     )
 

@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ._diff import Comparison, Difference, check_specs, either
+from ._comparison import Comparison, Equivalence
 from ._nodes import Module, Node, Signature, SparseRule, Tensor, join, walk
 from ._spec import ModelSpec
 
 CHECKPOINT = "checkpoint"
 
-
-def diff_pinned(pinned: ModelSpec, spec: ModelSpec) -> list[Difference]:
-    """As `diff`, but accepts whatever the pin leaves open.
-
-    That is an "any" layout, and a shape, dtype, checksum, call signature or set of sparse rules
-    that it does not state. A checkpoint is compared on what a checkpoint can know.
-    """
-    check_specs(pinned, spec)
-    if involves_checkpoint(pinned, spec):
-        comparison: Comparison = CheckpointComparison(pinned=True)
-    else:
-        comparison = _PinComparison()
-        comparison.values("", "source", pinned.source, spec.source)
-    comparison.specs(pinned, spec)
-    return comparison.differences
-
-
-def involves_checkpoint(a: ModelSpec, b: ModelSpec) -> bool:
-    return CHECKPOINT in (a.source, b.source)
+# Old releases of transformers stored these, and causal masks; it now skips them as it loads a file.
+_STALE = (
+    ".position_ids",
+    ".rotary_emb.inv_freq",
+    ".masked_bias",
+    ".EncDecAttention.relative_attention_bias.weight",
+)
+_MAX_RANK = 16
 
 
 def _filled(pin: Tensor, found: Tensor) -> Tensor:
@@ -46,7 +37,7 @@ def _filled(pin: Tensor, found: Tensor) -> Tensor:
     )
 
 
-class _PinComparison(Comparison):
+class PinComparison(Comparison):
     def tensors(self, path: str, a: Tensor, b: Tensor) -> None:
         super().tensors(path, _filled(a, b), b)
 
@@ -68,8 +59,8 @@ class CheckpointComparison(Comparison):
     of a set of tied weights, and the name under which a model with a head keeps its base model.
     """
 
-    def __init__(self, *, pinned: bool) -> None:
-        super().__init__()
+    def __init__(self, *, pinned: bool, equivalent: Equivalence | None = None) -> None:
+        super().__init__(equivalent)
         self._pinned = pinned
         self._partial = False
 
@@ -82,14 +73,11 @@ class CheckpointComparison(Comparison):
         elif prefix := _lost_prefix(theirs, ours):
             theirs = _under(prefix, theirs)
             self._note_prefix(prefix, "(none)")
-        if a.source != CHECKPOINT:
-            ours = _as_saved(ours, theirs)
-        if b.source != CHECKPOINT:
-            theirs = _as_saved(theirs, ours)
+        if self._partial:
+            ours, theirs = _common_ground(ours, theirs, a.source, b.source)
         self.nodes("", ours, theirs)
-        if not self._partial or (a.source == b.source and a.signature):
+        if not self._partial:
             self.signatures(a.signature, b.signature)
-        if not self._pinned or a.sparse_rules:
             self.sparse_rules(a.sparse_rules, b.sparse_rules)
 
     def _note_prefix(self, expected: str, found: str) -> None:
@@ -101,31 +89,26 @@ class CheckpointComparison(Comparison):
             super().order(path, a, b)
 
     def tensors(self, path: str, a: Tensor, b: Tensor) -> None:
-        if self._partial:
-            a, b = (
-                Tensor("parameter", t.shape, t.dtype, t.layout, checksum=t.checksum) for t in (a, b)
-            )
         super().tensors(path, _filled(a, b) if self._pinned else a, b)
 
     def settings(self, path: str, a: Mapping[str, str], b: Mapping[str, str]) -> None:
         if not self._partial:
-            return super().settings(path, a, b)
+            super().settings(path, a, b)
+            return
         # A config.json lacks defaults, and keeps keys that the library has since dropped or moved.
-        ours, theirs = _with_moved(a, b), _with_moved(b, a)
-        for name in either(ours, theirs):
-            if name in ours and name in theirs:
-                self.values(join(path, name), "value", ours[name], theirs[name])
-        return None
+        theirs = _with_former_names(b, a)
+        for name, value in _with_former_names(a, b).items():
+            self.values(join(path, name), "value", value, theirs.get(name, value))
 
 
-def _with_moved(settings: Mapping[str, str], other: Mapping[str, str]) -> Mapping[str, str]:
+def _with_former_names(settings: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
     """Adds the names under which older configurations keep their rotary settings."""
-    moved = dict(settings)
+    named = dict(settings)
     for name, value in settings.items():
         for old in (".", ".rope_scaling."):
             if (former := name.replace(".rope_parameters.", old)) in other:
-                moved.setdefault(former, value)
-    return moved
+                named.setdefault(former, value)
+    return named
 
 
 def _lost_prefix(short: Module, full: Module) -> str | None:
@@ -140,37 +123,74 @@ def _lost_prefix(short: Module, full: Module) -> str | None:
 
 
 def _under(prefix: str, root: Module) -> Module:
-    def moved(node: Node) -> Node:
-        if isinstance(node, Module):
-            return replace(node, children={n: moved(c) for n, c in node.children.items()})
-        if isinstance(node, Tensor) and node.tied_to:
-            return replace(node, tied_to=join(prefix, node.tied_to))
-        return node
-
-    return Module(settings=root.settings, children={prefix: moved(Module(children=root.children))})
+    return Module(settings=root.settings, children={prefix: Module(children=root.children)})
 
 
-def _as_saved(live: Module, checkpoint: Module) -> Module:
-    """What a checkpoint of `live` would hold, if it made the same choices as `checkpoint`."""
-    stored = {path for path, node in walk(checkpoint) if isinstance(node, Tensor)}
-    covered = {
-        node.tied_to or path
-        for path, node in walk(live)
-        if isinstance(node, Tensor) and path in stored
-    }
+def _common_ground(a: Module, b: Module, source_a: str, source_b: str) -> tuple[Module, Module]:
+    """Both models, cut down to their settings and the tensors that a file would hold."""
+    all_ours, all_theirs = _tensors(a), _tensors(b)
+    ours = _comparable(all_ours, all_theirs, source_a)
+    theirs = _comparable(all_theirs, all_ours, source_b)
+    model_type = a.settings.get("config.model_type")
+    if model_type and model_type == b.settings.get("config.model_type"):
+        only_ours = [tensor for path, tensor in ours.items() if path not in theirs]
+        only_theirs = [tensor for path, tensor in theirs.items() if path not in ours]
+        if _are_repacked(only_ours, only_theirs):
+            ours = {path: tensor for path, tensor in ours.items() if path in theirs}
+            theirs = {path: theirs[path] for path in ours}
+    return _holding(a, "", ours), _holding(b, "", theirs)
 
-    def saved(path: str, module: Module) -> Module:
-        children: dict[str, Node] = {}
-        for name, child in module.children.items():
-            inner = join(path, name)
-            if isinstance(child, Module):
-                if (kept := saved(inner, child)).children:
-                    children[name] = kept
-            elif isinstance(child, Tensor) and (
-                inner in stored
-                or (child.kind == "parameter" and (child.tied_to or inner) not in covered)
-            ):
-                children[name] = child
-        return Module("", module.settings, children)
 
-    return saved("", live)
+def _holding(module: Module, path: str, tensors: dict[str, Tensor]) -> Module:
+    children: dict[str, Node] = {}
+    for name, child in module.children.items():
+        if isinstance(child, Module):
+            if (inner := _holding(child, join(path, name), tensors)).children:
+                children[name] = inner
+        elif tensor := tensors.get(current := _current_name(join(path, name))):
+            children[current.rpartition(".")[2]] = tensor
+    return Module("", module.settings, children)
+
+
+def _current_name(path: str) -> str:
+    if path.endswith(("LayerNorm.gamma", "LayerNorm.beta")):
+        return f"{path.rpartition('.')[0]}.{'weight' if path.endswith('gamma') else 'bias'}"
+    return path
+
+
+def _tensors(root: Module) -> dict[str, Tensor]:
+    return {_current_name(path): node for path, node in walk(root) if isinstance(node, Tensor)}
+
+
+def _comparable(own: dict[str, Tensor], other: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+    """What the other side has too, and what it must have."""
+    covered = {tensor.tied_to or path for path, tensor in own.items() if path in other}
+    kept = {}
+    for path, tensor in own.items():
+        if source == CHECKPOINT:
+            is_mask = (
+                path.endswith(("attn.bias", "attention.bias")) and len(tensor.shape or ()) == 4
+            )
+            needed = not (is_mask or path.endswith(_STALE))
+        else:
+            needed = tensor.kind == "parameter" and not tensor.tied_to and path not in covered
+        if needed or path in other:
+            kept[path] = replace(tensor, kind="parameter", trainable=None, tied_to=None)
+    return kept
+
+
+def _are_repacked(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    """transformers renames and fuses some models' tensors as it loads them; the amount stays."""
+    checksums = [Counter(t.checksum for t in side if t.checksum) for side in (ours, theirs)]
+    if checksums[0] and checksums[0] != checksums[1]:
+        return False
+    amounts: Counter[str | None] = Counter()
+    for sign, side in ((1, ours), (-1, theirs)):
+        for tensor in side:
+            sizes = [
+                size for size in tensor.shape or () if type(size) is int and abs(size) < 1 << 63
+            ]
+            if tensor.shape is None or not len(sizes) == len(tensor.shape) <= _MAX_RANK:
+                return False
+            amounts[tensor.dtype] += sign * math.prod(sizes)
+    return not any(amounts.values())

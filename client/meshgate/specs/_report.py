@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ._diff import ROOT, Difference, printable
+from ._comparison import ROOT, Difference, printable
 
 _MAX_PATH = 160
 _MAX_VALUE = 120

@@ -53,7 +53,8 @@ _PROVENANCE = frozenset(
 
 def is_a(value: object, package: str, *class_names: str) -> bool:
     """`isinstance` for a library that may not be installed, or takes seconds to import."""
-    return not _lineage(type(value)).isdisjoint((package, name) for name in class_names)
+    cls: type = type(value)
+    return not _lineage(cls).isdisjoint((package, name) for name in class_names)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -208,7 +209,8 @@ def constructor_arguments(cls: type) -> frozenset[str]:
 
 def attributes(module: object, skip: Collection[str]) -> dict[str, Any]:
     """An object's public attributes, and the private ones that keep a constructor argument."""
-    arguments = constructor_arguments(type(module))
+    cls: type = type(module)
+    arguments = constructor_arguments(cls)
     return {
         name.lstrip("_"): value
         for name, value in vars(module).items()

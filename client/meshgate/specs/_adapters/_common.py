@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +12,17 @@ from .._nodes import Module, check_extent
 from .._settings import SettingsReader
 
 
-def checksum(data: Any) -> str:
+def checksum(chunks: Iterable[Any]) -> str:
     """Of a tensor's elements in row-major order, so that a file and a live model agree."""
-    return hashlib.sha256(data).hexdigest()[:32]
+    state = hashlib.sha256()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.hexdigest()[:32]
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), name), name
 
 
 class Walk:

@@ -64,7 +64,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def describe_tensor(walk: Walk, path: str, kind: TensorKind, tensor: torch.Tensor) -> Tensor:
-    lazy = isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    lazy = nn.parameter.is_lazy(tensor)
     return Tensor(
         kind,
         None if lazy else tuple(tensor.shape),
@@ -76,7 +76,7 @@ def describe_tensor(walk: Walk, path: str, kind: TensorKind, tensor: torch.Tenso
 
 
 def _checksum(path: str, tensor: torch.Tensor) -> str:
-    if tensor.is_meta or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if tensor.is_meta or nn.parameter.is_lazy(tensor):
         raise SpecError(f"weights=True needs values, and {path} has none yet")
     if is_a(tensor, "torch", "DTensor"):
         raise SpecError(
@@ -84,13 +84,13 @@ def _checksum(path: str, tensor: torch.Tensor) -> str:
         )
     tensor = tensor.detach().cpu()
     if layout_of(tensor) != "dense":
-        sparse = tensor.to_sparse_coo().coalesce()
+        sparse = tensor.to_sparse(layout=torch.sparse_coo).coalesce()
         parts = _checksum(path, sparse.indices()) + _checksum(path, sparse.values())
-        return checksum(parts.encode())
+        return checksum([parts.encode()])
     tensor = tensor.resolve_conj().contiguous()
     # numpy may be absent, and has no bfloat16.
     size = tensor.numel() * tensor.element_size()
-    return checksum((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"")
+    return checksum([(ctypes.c_char * size).from_address(tensor.data_ptr())] if size else [])
 
 
 def _type_name(module: nn.Module) -> str:
@@ -125,8 +125,9 @@ class _ModuleWalk(Walk):
             module = inner
         if reference := self.back_reference(module):
             return reference
-        if isinstance(module, torch.jit.RecursiveScriptModule):
-            type_name, values = module.original_name, _scripted_attributes(module)
+        kind: ModuleKind
+        if is_a(module, "torch", "RecursiveScriptModule"):
+            type_name, values = str(module.original_name), _scripted_attributes(module)
             kind = next((k for cls, k in _KINDS.items() if cls.__name__ == type_name), "module")
         else:
             type_name, values = _type_name(module), attributes(module, _NOT_SETTINGS)

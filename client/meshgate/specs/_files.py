@@ -1,0 +1,40 @@
+"""Tells what kind of file a path is, by its content, and reads it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from . import _checkpoints, _format
+from ._nodes import SpecError
+from ._spec import ModelSpec
+
+_READS = "meshgate reads a saved spec, a .safetensors file, a Hugging Face folder or a .pt2"
+
+
+def describe_path(given: str | os.PathLike[str], *, weights: bool) -> ModelSpec:
+    if not os.fspath(given):
+        raise SpecError("the path of the model is empty")
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on an unknown user)
+    try:
+        if path.is_dir():
+            return _checkpoints.describe_folder(path, weights=weights)
+        return _describe_file(path, weights)
+    except SpecError as error:
+        raise SpecError(f"{os.fspath(given)}: {error}") from None
+
+
+def _describe_file(path: Path, weights: bool) -> ModelSpec:
+    with path.open("rb") as file:
+        head = file.read(32)
+        if _checkpoints.is_safetensors(head) or path.suffix == ".safetensors":
+            return _checkpoints.describe_safetensors(path, weights=weights)
+        if what := _checkpoints.foreign_format(head):
+            raise SpecError(f"this is {what} ({_READS})")
+        data = head + file.read(_format.MAX_JSON_BYTES)  # A pipe cannot be opened twice.
+    if data and b"{" not in head.replace(b"\0", b"") and head.strip():
+        raise SpecError(f"not a model file ({_READS})")
+    document = _format.parse_json(data)
+    if isinstance(document, dict) and document.keys() & {"model_type", "weight_map"}:
+        raise SpecError("this is only a part of a Hugging Face model: give its folder")
+    return ModelSpec(*_format.decode(document))
