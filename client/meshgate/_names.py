@@ -1,0 +1,71 @@
+"""Orders and abbreviates names and ranks, so that messages stay short in a job of any size."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_DIGITS = re.compile("([0-9]+)")
+_NUMBERED = re.compile("(.*?)([0-9]+)")
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """Sorts node-2 before node-10."""
+    parts: list[str | int] = list(pieces := _DIGITS.split(name))
+    parts[1::2] = map(int, pieces[1::2])
+    return parts, name
+
+
+def split_number(name: str) -> tuple[str, str]:
+    """("node-", "07") for "node-07". The second is empty if the name ends otherwise."""
+    match = _NUMBERED.fullmatch(name)
+    return (match[1], match[2]) if match else (name, "")
+
+
+def fold_numbers(numbers: Iterable[int], most: int = 12) -> str:
+    """Gives "0-3,7"."""
+    runs = _runs(map(str, sorted(numbers)))
+    return _listed([(_span(run), len(run)) for run in runs], ",", most)
+
+
+def fold_names(names: Iterable[str], most: int = 12) -> str:
+    """Gives "head, node-[3-17], node-20"."""
+    by_prefix: dict[str, list[str]] = {}
+    for name in sorted(names, key=natural_key):
+        prefix, digits = split_number(name)
+        by_prefix.setdefault(prefix, []).append(digits)
+    items = [
+        (f"{prefix}[{_span(run)}]" if len(run) > 1 else prefix + run[0], len(run))
+        for prefix, suffixes in by_prefix.items()
+        for run in _runs(suffixes)
+    ]
+    return _listed(items, ", ", most)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a peer's text cannot drive a terminal. Lines stay."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _runs(numerals: Iterable[str]) -> list[list[str]]:
+    runs: list[list[str]] = []
+    for numeral in numerals:
+        last = runs[-1][-1] if runs else ""
+        if last and numeral == str(int(last) + 1).zfill(len(last)):
+            runs[-1].append(numeral)
+        else:
+            runs.append([numeral])
+    return runs
+
+
+def _span(run: list[str]) -> str:
+    return f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0]
+
+
+def _listed(items: list[tuple[str, int]], separator: str, most: int) -> str:
+    rest = sum(count for _, count in items[most:])
+    return separator.join(text for text, _ in items[:most]) + (f" and {rest} more" if rest else "")
