@@ -1,0 +1,108 @@
+"""Answers a member's calls: those about its own end here, the rest in its generation."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+
+from meshgate_coordinator.core import door
+from meshgate_coordinator.core import messages as m
+from meshgate_coordinator.core.generation import Generation
+from meshgate_coordinator.core.job import Job
+from meshgate_coordinator.core.problems import Cause, Kind, Problem, RejectedError
+from meshgate_coordinator.core.roster import Member
+from meshgate_coordinator.core.waits import Wait
+
+_SIGNALS = {-number.value: number.name for number in signal.Signals}
+
+
+def generation_of(job: Job, member: Member, number: int) -> Generation | None:
+    """The generation with that number, if it is running and the member is in it."""
+    generation = job.running
+    is_in_it = generation and generation.number == number and member.seat is not None
+    return generation if is_in_it else None
+
+
+def answer(job: Job, member: Member, call: m.Call) -> None:
+    """Raises RejectedError, which is then the answer."""
+    request, generation = call.request, generation_of(job, member, call.generation)
+    if isinstance(request, m.Leave):
+        return _leave(job, member, generation, request.failure)
+    if not generation:
+        return job.context.send(member.link, m.Reply(call.id, job.end_of(call.generation)))
+    mesh, wait = generation.mesh, Wait(member, call.id, call.rank)
+    if call.rank >= mesh.topology.world_size or mesh.holder(call.rank) is not member:
+        raise RejectedError(Kind.INVALID_REQUEST, f"{member.name} does not hold rank {call.rank}")
+
+    match request:
+        case m.Finish():
+            generation.waits.reply(wait)
+            _finish(job, member, generation, [call.rank])
+        case m.Failure():
+            generation.waits.reply(wait)
+            _fail(job, member, mesh.who([call.rank]), request)
+        case _ if call.rank in mesh.finished:
+            raise RejectedError(Kind.FINISHED, f"{mesh.who([call.rank])} has finished")
+        case m.Admit() if not _has_the_library(job, member, request.id_version):
+            pass
+        case _:
+            for outlier, problem in generation.call(wait, request):
+                if job.roster.find(outlier.profile.incarnation):
+                    job.refuse(outlier, problem)
+    return None
+
+
+def _has_the_library(job: Job, member: Member, version: str) -> bool:
+    """Under an agent, this is the first that the coordinator hears of a rank's library."""
+    if job.spec.id_kind == "random" or not member.profile.agent:
+        return True
+    try:
+        job.change_charter(door.with_library(job, job.charter, member.name, version))
+    except RejectedError as rejected:
+        job.refuse(member, rejected.problem)
+        return False
+    return True
+
+
+def _leave(
+    job: Job, member: Member, generation: Generation | None, failure: m.Failure | None
+) -> None:
+    if generation and not failure:
+        assert member.seat is not None
+        return _finish(job, member, generation, generation.mesh.ranks_of(member.seat))
+    job.remove(member, left(job.name, member.name))
+    if job.running and member.seat is not None:
+        who = job.running.mesh.who(job.running.mesh.ranks_of(member.seat))
+        _fail(job, member, who, failure or m.Failure("it left as it was being placed"))
+    return None
+
+
+def left(job: str, name: str) -> Problem:
+    return Problem(Kind.FINISHED, f'{name} has left job "{job}"', name)
+
+
+def _finish(job: Job, member: Member, generation: Generation, ranks: Sequence[int]) -> None:
+    assert member.seat is not None
+    mesh = generation.mesh
+    if not mesh.finished:
+        released = Problem(Kind.FINISHED, f'job "{job.name}" is finishing and needs no spares')
+        for spare in [other for other in job.roster.members.values() if other.seat is None]:
+            job.remove(spare, released)
+    generation.finish(member, ranks)
+    if mesh.finished.issuperset(mesh.ranks_of(member.seat)):
+        job.remove(member, left(job.name, member.name))
+    if len(mesh.finished) == mesh.topology.world_size:
+        job.end(Cause.FINISHED, f"every rank of generation {generation.number} is done")
+
+
+def _fail(job: Job, member: Member, who: str, failure: m.Failure) -> None:
+    code = failure.exit_code
+    if code is None:
+        why = f"{who} failed"
+    elif code in _SIGNALS:
+        why = f"{who} was killed by {_SIGNALS[code]}"
+    else:
+        why = f"{who} exited with code {code}"
+    if failure.detail:
+        why += (":\n" if "\n" in failure.detail else ": ") + failure.detail
+    job.end_on_report(Cause.FAILED, why, member.name, code)

@@ -1,0 +1,189 @@
+"""Communicator IDs: one for each generation, group and name, and only for a wholly admitted group.
+
+A `random` ID is derived from the generation's secret, so it costs no write and survives a restart.
+A real one is the address of a listener in the process that made it. It is stored once, and is worth
+nothing after that process has gone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from hashlib import shake_256
+
+from meshgate import _limits as limits
+from meshgate._jobspec import JobSpec
+from meshgate._unique_id import ID_BYTES
+from meshgate_coordinator.core.effects import Context, Ledger, Mint
+from meshgate_coordinator.core.mesh import Mesh
+from meshgate_coordinator.core.messages import Communicator, IdWanted
+from meshgate_coordinator.core.problems import Kind, Problem, RejectedError
+from meshgate_coordinator.core.records import IdRecord
+from meshgate_coordinator.core.roster import Member
+from meshgate_coordinator.core.waits import Topic, Wait, Waits
+
+_WORLD = Communicator((), 0)
+
+
+@dataclass(eq=False)
+class _Wanted(Topic):
+    mesh: Mesh
+    communicator: Communicator
+    by_leader: bool
+
+    def missing(self) -> Iterable[int]:
+        if not self.mesh.is_admitted(self.communicator):
+            return [r for r in self.mesh.group(self.communicator) if r in self.mesh.unadmitted]
+        return [self.communicator.first_rank] if self.by_leader else []
+
+    def needs(self, rank: int) -> bool:
+        if rank in self.mesh.unadmitted:
+            return rank in self.mesh.group(self.communicator)
+        return self.by_leader and rank == self.communicator.first_rank
+
+
+class Ids:
+    def __init__(
+        self,
+        context: Context,
+        ledger: Ledger,
+        mesh: Mesh,
+        waits: Waits,
+        spec: JobSpec,
+        secret: bytes,
+    ) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._mesh = mesh
+        self._waits = waits
+        self._secret = secret
+        self._kind = spec.id_kind
+        self._by_leader = spec.minted_by == "leader"
+        self.by_coordinator = spec.minted_by == "coordinator"
+        self._asked: set[Communicator] = set()
+        self._asked_of: dict[Member, dict[Communicator, None]] = {}
+        self._orphaned: set[Communicator] = set()
+        self._defaults: dict[tuple[str, int], bytes] = {}
+        topology = mesh.topology
+        self._axes = [(axis, topology.stride(axis), size) for axis, size in topology.dims.items()]
+
+    def defaults(self, ranks: Sequence[int]) -> list[bytes]:
+        """As `Admission.default_ids`."""
+        if self._kind != "random":
+            return []
+        known = self._defaults
+        ids = [known.get(("", 0)) or self._default("", 0)]
+        for rank in ranks:
+            for axis, stride, size in self._axes:
+                first = rank - rank // stride % size * stride
+                ids.append(known.get((axis, first)) or self._default(axis, first))
+        return ids
+
+    def get(self, wait: Wait, communicator: Communicator) -> None:
+        self._mesh.require_admitted(wait.rank, "an ID")
+        if self._ledger.get(IdRecord, communicator.key):
+            return self._waits.reply(wait, self._stored(communicator))
+        self._check_room(communicator)
+        title = f"the ID of {communicator}"
+        topic = self._waits.add(
+            wait,
+            communicator,
+            lambda: _Wanted(communicator, title, self._mesh, communicator, self._by_leader),
+        )
+        return self._serve(topic)
+
+    def serve_the_admitted(self) -> None:
+        for topic in list(self._waits.topics.values()):
+            if isinstance(topic, _Wanted):
+                self._serve(topic)
+
+    def ask_again(self, member: Member) -> None:
+        for communicator in self._asked_of.get(member, ()):
+            self._context.send(member.link, IdWanted(self._mesh.generation, communicator))
+
+    def publish(self, wait: Wait, communicator: Communicator, ids: tuple[bytes, ...]) -> None:
+        self._mesh.require_admitted(wait.rank, "to publish an ID")
+        if not self._by_leader or wait.rank != communicator.first_rank:
+            message = f"rank {wait.rank} does not make the ID of {communicator}"
+            raise RejectedError(Kind.INVALID_REQUEST, message)
+        if not self._mesh.is_admitted(communicator):
+            raise RejectedError(Kind.NOT_ADMITTED, f"{communicator} is not yet admitted")
+        if {len(one) for one in ids} != {ID_BYTES[self._kind]}:
+            message = f"a {self._kind} ID has {ID_BYTES[self._kind]} bytes"
+            raise RejectedError(Kind.INVALID_REQUEST, message)
+        self._check_room(communicator)
+        self.minted(communicator, ids)
+        self._waits.reply(wait)
+
+    def minted(self, communicator: Communicator, ids: tuple[bytes, ...]) -> None:
+        self._asked.add(communicator)
+        self._asked_of.get(self._mesh.holder(communicator.first_rank), {}).pop(communicator, None)
+        if not self._ledger.get(IdRecord, communicator.key):
+            self._ledger.put(IdRecord(communicator, ids), communicator.key)
+        if topic := self._waits.topics.get(communicator):
+            self._waits.resolve(topic, self._stored(communicator))
+
+    def confirm(self, wait: Wait, communicator: Communicator) -> None:
+        """One rank's word is enough: no rank's communicator is up until all have checked in."""
+        self._mesh.require_admitted(wait.rank, "to confirm an ID")
+        if record := self._ledger.get(IdRecord, communicator.key):
+            self._ledger.put(replace(record, confirmed=True), communicator.key)
+        elif self._kind != "random":
+            raise RejectedError(Kind.INVALID_REQUEST, f"{communicator} has no ID to confirm")
+        self._waits.reply(wait)
+
+    def lose_minter(self) -> Communicator | None:
+        """The coordinator's child has gone. Returns a communicator that still needed it, if any."""
+        records = self._ledger.table(IdRecord).values()
+        self._orphaned = {record.communicator for record in records}
+        unconfirmed = (record.communicator for record in records if not record.confirmed)
+        return next(unconfirmed, None) or next(iter(self._asked - self._orphaned), None)
+
+    def _serve(self, topic: _Wanted) -> None:
+        communicator = topic.communicator
+        if not self._mesh.is_admitted(communicator) or communicator in self._asked:
+            return
+        if self._kind == "random":
+            self._waits.resolve(topic, (self._derived(communicator),))
+            return
+        self._asked.add(communicator)
+        if self._by_leader:
+            leader = self._mesh.holder(communicator.first_rank)
+            self._asked_of.setdefault(leader, {})[communicator] = None
+            self._context.send(leader.link, IdWanted(self._mesh.generation, communicator))
+        else:
+            mint = Mint(self._mesh.job, self._mesh.generation, self._kind, communicator)
+            self._context.effects.minting.append(mint)
+
+    def _stored(self, communicator: Communicator) -> tuple[bytes, ...] | Problem:
+        record = self._ledger.table(IdRecord)[communicator.key]
+        if communicator in self._orphaned:
+            return Problem(
+                Kind.ID_LIBRARY,
+                f"the ID of {communicator} has been used, and the process that made it has gone; "
+                "ask for one under another name",
+            )
+        if self._by_leader and (leader := communicator.first_rank) in self._mesh.finished:
+            message = f"the ID of {communicator} died with {self._mesh.who([leader])}, now finished"
+            return Problem(Kind.FINISHED, message, self._mesh.holder(leader).name)
+        return record.ids
+
+    def _check_room(self, communicator: Communicator) -> None:
+        limit = limits.IDS_PER_RANK * self._mesh.topology.world_size
+        limit = max(limit, limits.KEYS_OR_IDS_IN_ANY_JOB)
+        if self.by_coordinator:
+            limit = limits.COORDINATOR_MINTED_IDS
+        if communicator not in self._asked and len(self._asked) >= limit:
+            message = f'job "{self._mesh.job}" has {limit:,} IDs in this generation, the limit'
+            raise RejectedError(Kind.LIMIT_EXCEEDED, message)
+
+    def _default(self, axis: str, first_rank: int) -> bytes:
+        is_world = not axis or len(self._axes) == 1
+        communicator = _WORLD if is_world else Communicator((axis,), first_rank)
+        if not self._mesh.is_admitted(communicator):
+            return b""
+        self._defaults[axis, first_rank] = derived = self._derived(communicator)
+        return derived
+
+    def _derived(self, communicator: Communicator) -> bytes:
+        return shake_256(self._secret + communicator.key.encode()).digest(ID_BYTES["random"])

@@ -1,0 +1,317 @@
+"""All jobs, and the way into the core. `take_effects` is the way out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+
+from meshgate import _limits as limits
+from meshgate._jobspec import JobSpec, Stated
+from meshgate_coordinator.core import calls, forming, records
+from meshgate_coordinator.core import messages as m
+from meshgate_coordinator.core.charter import Charter
+from meshgate_coordinator.core.door import LibraryNeededError
+from meshgate_coordinator.core.effects import Context, Effects, Facts, Key, Ledger
+from meshgate_coordinator.core.job import Job, forgotten
+from meshgate_coordinator.core.problems import Kind, NotYetError, RejectedError
+from meshgate_coordinator.core.roster import Member
+
+KEEP_IDLE_JOBS = 24 * 3600.0
+# Jobs that are gone keep their own generation count up to this many; older ones share the highest.
+_COUNTERS_KEPT = 512
+# Wording a wait takes time in proportion to the job, so in a large one the words are shared.
+_LARGE_JOB = 64
+_EXPLANATION_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class _Waiting:
+    """A joiner that is not in its job yet."""
+
+    hello: m.Hello
+    reason: str
+
+
+class Registry:
+    def __init__(
+        self,
+        facts: Facts,
+        seed: bytes,
+        saved: Mapping[Key, records.Record],
+        now: float,
+        keep_idle_jobs: float = KEEP_IDLE_JOBS,
+    ) -> None:
+        """`seed` must be secret and new at every start: IDs are derived from it."""
+        self._context = context = Context(facts, seed, now)
+        self._keep_idle_jobs = keep_idle_jobs
+        ledgers = {name: Ledger(context, name) for name in ("", *sorted({k.job for k in saved}))}
+        for key in sorted(saved, key=lambda key: key.id):
+            ledgers[key.job].restore(key.id, saved[key])
+        self.shared = ledgers.pop("")
+        """The records that belong to no job."""
+        self.jobs = {name: Job.restore(context, ledger) for name, ledger in ledgers.items()}
+        self._members: dict[m.Link, tuple[Job, Member]] = {}
+        self._waiting: dict[str, dict[m.Link, _Waiting]] = {}
+        self._waits_for: dict[m.Link, str] = {}
+        self._turnover_seen: dict[str, int] = {}
+        self._touched: dict[str, Job] = dict(self.jobs)
+        self._explanations: dict[Hashable, str] = {}
+        self._explanations_expire = 0.0
+
+    def take_effects(self, now: float) -> Effects:
+        """Draws the consequences of all events since the last time, and hands them over."""
+        self._context.now = now
+        while self._touched:
+            job = self._touched.pop(next(iter(self._touched)))
+            job.advance()
+            job.save()
+            if self._turnover_seen.get(job.name) != job.turnover:
+                self._turnover_seen[job.name] = job.turnover
+                self._reconsider(job.name)
+        effects, self._context.effects = self._context.effects, Effects()
+        return effects
+
+    # What members do.
+
+    def hello(self, link: m.Link, hello: m.Hello, now: float) -> None:
+        self._context.now = now
+        self._stop_waiting(link)
+        known = self._members.get(link)
+        if known and known[1].link == link and known[0].name != hello.job:
+            self.closed(link, now)
+        try:
+            job = self._touch(self.jobs.get(hello.job) or self._create_for(hello))
+            if member := job.hello(link, hello):
+                self._members[link] = job, member
+        except RejectedError as rejected:
+            self._context.send(link, m.Dismissal(rejected.problem))
+        except NotYetError as reason:
+            self._waiting.setdefault(hello.job, {})[link] = _Waiting(hello, str(reason))
+            self._waits_for[link] = hello.job
+            if isinstance(reason, LibraryNeededError):
+                self._context.send(link, m.LibraryWanted(reason.id_kind))
+
+    def call(self, link: m.Link, call: m.Call, now: float) -> None:
+        self._context.now = now
+        if link in self._waits_for:
+            self._answer_outsider(link, call)
+        elif found := self._connected(link):
+            job, member = found
+            if isinstance(call.request, m.Explain):
+                reply = m.Reply(call.id, self._explain(job, member, call.request.call_id))
+                return self._context.send(link, reply)
+            try:
+                calls.answer(self._touch(job), member, call)
+            except RejectedError as rejected:
+                self._context.send(link, m.Reply(call.id, rejected.problem))
+        return None
+
+    def cancel(self, link: m.Link, call_id: int) -> None:
+        if (found := self._connected(link)) and found[0].running:
+            found[0].running.waits.cancel(found[1], call_id)
+
+    def progress(self, link: m.Link, generation: int, rank: int, step: int, now: float) -> None:
+        self._context.now = now
+        if (found := self._connected(link)) and (
+            current := calls.generation_of(*found, generation)
+        ):
+            mesh = current.mesh
+            if rank < mesh.topology.world_size and mesh.holder(rank) is found[1]:
+                current.progress.report(rank, step)
+
+    def closed(self, link: m.Link, now: float) -> None:
+        """Must be called in the end for every link that has said Hello."""
+        self._context.now = now
+        self._stop_waiting(link)
+        if found := self._connected(link):
+            self._touch(found[0]).disconnected(found[1])
+        self._members.pop(link, None)
+
+    def spec_of(self, link: m.Link) -> JobSpec | None:
+        found = self._connected(link)
+        return found[0].spec if found else None
+
+    def likely_spec(self, hello: m.Hello) -> JobSpec | None:
+        """What this Hello will be judged by, so that the `Facts` can be got ready."""
+        job = self.jobs.get(hello.job)
+        if job and (
+            job.idle_since is None or job.charter.applied or "topology" not in hello.stated
+        ):
+            return job.spec
+        try:
+            return JobSpec(**hello.stated)
+        except (TypeError, ValueError):
+            return None
+
+    # What time and the coordinator's own parts do.
+
+    def tick(self, now: float) -> None:
+        """Call several times a second."""
+        self._context.now = now
+        for job in list(self.jobs.values()):
+            if job.idle_since is None:
+                self._touch(job)
+            elif now >= job.idle_since + self._keep_idle_jobs and not job.charter.applied:
+                self._remove(job, f"it has had no members for {self._keep_idle_jobs:g} s")
+
+    def forgive(self, now: float) -> None:
+        """Call before `tick` if the coordinator has been unable to hear its members."""
+        self._context.now = now
+        for job in self.jobs.values():
+            job.forgive()
+
+    def minted(
+        self, name: str, generation: int, communicator: m.Communicator, id: bytes, now: float
+    ) -> None:
+        self._context.now = now
+        if (job := self.jobs.get(name)) and job.running and job.running.number == generation:
+            job.running.ids.minted(communicator, (id,))
+
+    def minter_lost(self, name: str, generation: int, why: str, now: float) -> None:
+        self._context.now = now
+        if (job := self.jobs.get(name)) and job.running and job.running.number == generation:
+            self._touch(job).lose_minter(why)
+
+    def models_in_use(self) -> set[str]:
+        found: set[str] = set()
+        for hello in (w.hello for waiting in self._waiting.values() for w in waiting.values()):
+            found.update((hello.profile.model, hello.stated.get("pinned_model", "")))
+        for job in self.jobs.values():
+            found.update(_models_of(job))
+        return found
+
+    # What operators do. These raise RejectedError.
+
+    def job(self, name: str, now: float) -> Job:
+        self._context.now = now
+        if name not in self.jobs:
+            raise RejectedError(Kind.NOT_FOUND, f'there is no job "{name}"')
+        return self.jobs[name]
+
+    def waiting_outside(self, name: str) -> dict[str, str]:
+        """The joiners that are not in that job yet, and why."""
+        return {w.hello.profile.name: w.reason for w in self._waiting.get(name, {}).values()}
+
+    def apply(self, name: str, stated: Stated, now: float) -> None:
+        self._context.now = now
+        if job := self.jobs.get(name):
+            self._touch(job).apply(stated)
+        else:
+            self._create(name, Charter(name, stated, {}, ""))
+
+    def evict(self, name: str, member: str, now: float) -> None:
+        job = self._touch(self.job(name, now))
+        job.evict(_member_of(job, member))
+
+    def drain(self, name: str, member: str, now: float) -> None:
+        job = self._touch(self.job(name, now))
+        job.drain(_member_of(job, member))
+
+    def delete(self, name: str, now: float) -> None:
+        self._remove(self.job(name, now), "an operator asked for it")
+
+    def _create_for(self, hello: m.Hello) -> Job:
+        if hello.generation:
+            raise RejectedError.of(forgotten(hello))
+        if "topology" not in hello.stated:
+            raise NotYetError(
+                f'there is no job "{hello.job}" yet; a joiner that states a topology, or '
+                "`meshgate apply`, creates it"
+            )
+        return self._create(
+            hello.job, Charter.by_joiner(hello.job, hello.stated, hello.profile.name)
+        )
+
+    def _create(self, name: str, charter: Charter) -> Job:
+        if len(self.jobs) >= limits.JOBS:
+            idle = [j for j in self.jobs.values() if j.idle_since and not j.charter.applied]
+            if not idle:
+                message = f"the coordinator has {limits.JOBS:,} jobs, the limit"
+                raise RejectedError(Kind.LIMIT_EXCEEDED, message)
+            self._remove(min(idle, key=lambda job: job.idle_since or 0.0), "room was needed")
+        counters = self.shared.get(records.CountersRecord) or records.CountersRecord({}, 0)
+        last_generation = counters.by_job.get(name, counters.for_the_rest)
+        job = Job(self._context, Ledger(self._context, name), charter, last_generation)
+        job.history.note("created", f"created by {charter.creator or 'an operator'}")
+        self.jobs[name] = job
+        return self._touch(job)
+
+    def _remove(self, job: Job, why: str) -> None:
+        job.delete(why)
+        for index in (self.jobs, self._touched, self._turnover_seen):
+            index.pop(job.name, None)
+        counters = self.shared.get(records.CountersRecord) or records.CountersRecord({}, 0)
+        by_job = {name: count for name, count in counters.by_job.items() if name != job.name}
+        by_job[job.name], rest = job.last_generation, counters.for_the_rest
+        if len(by_job) > _COUNTERS_KEPT:
+            rest = max(rest, by_job.pop(next(iter(by_job))))
+        self.shared.put(records.CountersRecord(by_job, rest))
+        self._reconsider(job.name)
+
+    def _touch(self, job: Job) -> Job:
+        self._touched[job.name] = job
+        return job
+
+    def _connected(self, link: m.Link) -> tuple[Job, Member] | None:
+        """None once the member is retired, or has moved to a newer stream."""
+        found = self._members.get(link)
+        return found if found and found[1].link == link else None
+
+    def _reconsider(self, name: str) -> None:
+        for link, waiting in list(self._waiting.get(name, {}).items()):
+            self.hello(link, waiting.hello, self._context.now)
+
+    def _stop_waiting(self, link: m.Link) -> None:
+        if (name := self._waits_for.pop(link, None)) is not None:
+            del self._waiting[name][link]
+            if not self._waiting[name]:
+                del self._waiting[name]
+
+    def _answer_outsider(self, link: m.Link, call: m.Call) -> None:
+        waiting = self._waiting[self._waits_for[link]][link]
+        if isinstance(call.request, m.Leave):
+            self._stop_waiting(link)
+            problem = calls.left(waiting.hello.job, waiting.hello.profile.name)
+            self._context.send(link, m.Dismissal(problem))
+        elif isinstance(call.request, m.Explain):
+            self._context.send(link, m.Reply(call.id, m.Explanation(waiting.reason)))
+        else:
+            rejected = RejectedError(Kind.GENERATION_ENDED, waiting.reason)
+            self._context.send(link, m.Reply(call.id, rejected.problem))
+
+    def _explain(self, job: Job, member: Member, call_id: int) -> m.Explanation:
+        topic = job.running and job.running.waits.topic_of(member, call_id)
+        if self._context.now >= self._explanations_expire:
+            self._explanations.clear()
+            self._explanations_expire = self._context.now + _EXPLANATION_SECONDS
+        if (text := self._explanations.get(topic or job)) is None:
+            text = (
+                job.running.waits.explain(topic) if topic and job.running else forming.reason(job)
+            )
+            if job.grid.most_seats >= _LARGE_JOB:
+                self._explanations[topic or job] = text
+        return m.Explanation(text, () if job.running else tuple(job.roster.refusals.values()))
+
+
+def _member_of(job: Job, name: str) -> Member:
+    if name not in job.roster.members:
+        raise RejectedError(Kind.NOT_FOUND, f'job "{job.name}" has no member "{name}"')
+    return job.roster.members[name]
+
+
+def _models_of(job: Job) -> Iterator[str]:
+    ledger = job.ledger
+    yield from (job.spec.pinned_model or "", job.gate.reference or "")
+    yield from (member.profile.model for member in job.roster.members.values())
+    yield from (record.model for record in ledger.table(records.CohortRecord).values())
+    if job.running:
+        yield from job.running.checks.models_shown()
+    problems = [
+        *job.roster.refusals.values(),
+        *(record.problem for record in ledger.table(records.RetiredRecord).values()),
+        *(event.problem for event in job.history.events),
+        *(summary.end for summary in job.history.generations),
+    ]
+    for problem in problems:
+        if problem and problem.diff and (pair := problem.diff.models):
+            yield from (pair.expected, pair.found)
