@@ -21,6 +21,8 @@ stubs: $(STUB_TOOLS)/.ready
 		--python_out=client --grpc_python_out=client --mypy_out=quiet:client \
 		protos/meshgate/v1/*.proto
 
+include $(wildcard tests/*/*.mk)
+
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'

@@ -1,0 +1,95 @@
+"""The `meshgate-coordinator` command."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import sys
+
+import click
+
+try:
+    import uvloop
+
+    from meshgate_coordinator import logs
+    from meshgate_coordinator.server import Coordinator, Settings, StartError
+except ModuleNotFoundError as missing:
+    sys.exit(f"Error: {missing.name} is missing; install meshgate with its `coordinator` extra")
+
+log = logging.getLogger("meshgate.coordinator")
+
+
+@click.command(context_settings={"auto_envvar_prefix": "MESHGATE", "show_default": True})
+@click.version_option(package_name="meshgate")
+@click.option("--listen", default=Settings.listen, metavar="HOST:PORT", help="Port 0 picks one.")
+@click.option("--store", default=Settings.store, metavar="URL", help="Where jobs are kept.")
+@click.option(
+    "--keepalive",
+    type=click.FloatRange(1, 3600),
+    default=Settings.keepalive,
+    help="Seconds within which a frozen or cut-off member is noticed.",
+)
+@click.option(
+    "--keep-idle-jobs",
+    type=click.FloatRange(0),
+    default=Settings.keep_idle_jobs,
+    help="Seconds for which a finished or abandoned job is kept.",
+)
+@click.option("--nccl-library", metavar="PATH", help="NCCL or RCCL, for mint=coordinator.")
+@click.option("--flagcx-library", metavar="PATH", help="FlagCX, for mint=coordinator.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info")
+def main(
+    listen: str,
+    store: str,
+    keepalive: float,
+    keep_idle_jobs: float,
+    nccl_library: str | None,
+    flagcx_library: str | None,
+    log_format: str,
+    log_level: str,
+) -> None:
+    """Run a meshgate coordinator. Each flag has a variable: --listen is MESHGATE_LISTEN."""
+    logs.configure(log_format == "json", log_level)
+    _tune_process()
+    libraries = {"nccl": nccl_library, "flagcx": flagcx_library}
+    try:
+        uvloop.run(_serve(Settings(listen, store, keepalive, keep_idle_jobs, libraries)))
+    except StartError as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _serve(settings: Settings) -> None:
+    serving = asyncio.create_task(Coordinator(settings).run())
+    stopping = asyncio.Event()
+
+    def stop() -> None:
+        if not stopping.is_set():  # A second signal must not cut the clean-up short.
+            stopping.set()
+            serving.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    with contextlib.suppress(asyncio.CancelledError):
+        await serving
+    log.info("stopped")
+
+
+def _tune_process() -> None:
+    # Every member is a socket, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # A burst of joins makes only long-lived objects, which the collector would scan over and over.
+    gc.set_threshold(50_000, 20, 100)
+    # The event loop gives up the GIL at every system call, and must get it back from a thread
+    # that is comparing large models.
+    sys.setswitchinterval(0.001)
+
+
+if __name__ == "__main__":
+    main()

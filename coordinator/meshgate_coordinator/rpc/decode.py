@@ -1,0 +1,134 @@
+"""From the wire to the core. Nothing that a member sends is trusted to be in range."""
+
+from __future__ import annotations
+
+import functools
+import math
+from types import MappingProxyType
+
+from meshgate import _limits as limits
+from meshgate import _readers as read
+from meshgate._jobspec import Stated
+from meshgate._limits import at_most, checked_name
+from meshgate._names import printable
+from meshgate._wire import decode_settings
+from meshgate.collectives import Collective
+from meshgate.v1 import coordinator_pb2 as pb
+from meshgate.v1 import job_pb2
+from meshgate_coordinator.core import messages as m
+from meshgate_coordinator.core.problems import rejection
+
+_CACHED_SPEC_BYTES = 4096
+
+
+def hello(incarnation: str, message: pb.Hello, now: float) -> m.Hello:
+    """Raises RejectedError."""
+    try:
+        if not (math.isfinite(message.age) and message.age >= 0):
+            raise ValueError(f"age must be a number of seconds, not {message.age}")
+        profile = m.Profile(
+            checked_name(message.name, "the member's name"),
+            checked_name(incarnation, "the incarnation"),
+            now - message.age,
+            message.rank if message.HasField("rank") else None,
+            _digest(message.model),
+            message.admit_later and not message.model,
+            message.agent,
+            _optional_name(message.host, "the host"),
+            message.local_rank if message.HasField("local_rank") else None,
+            read.named("labels", read.labels, dict(message.labels)) if message.labels else {},
+        )
+        return m.Hello(
+            checked_name(message.job, "the job's name"),
+            profile,
+            _joiners_settings(message.spec),
+            _optional_name(message.id_version, "id_version"),
+            message.generation,
+            message.rejoin,
+        )
+    except (TypeError, ValueError) as error:
+        raise rejection(error, "the coordinator refused this join: ") from None
+
+
+def call(message: pb.Call) -> m.Call:
+    """Raises RejectedError."""
+    try:
+        return m.Call(message.id, message.generation, message.rank, _request(message))
+    except (TypeError, ValueError) as error:
+        raise rejection(error) from None
+
+
+def _joiners_settings(message: job_pb2.JobSpec) -> Stated:
+    # All the members of a job state the same, so this is nearly always a cache hit.
+    data = message.SerializeToString()
+    return (_settings if len(data) <= _CACHED_SPEC_BYTES else _settings.__wrapped__)(data)
+
+
+@functools.lru_cache(maxsize=1024)
+def _settings(data: bytes) -> Stated:
+    stated = decode_settings(job_pb2.JobSpec.FromString(data))
+    return MappingProxyType({"nproc_per_node": 1, **stated})
+
+
+def _request(call: pb.Call) -> m.Request:
+    body = call.WhichOneof("body")
+    match body:
+        case "explain":
+            return m.Explain(call.explain.call_id)
+        case "admit":
+            version = _optional_name(call.admit.id_version, "id_version")
+            return m.Admit(_digest(call.admit.model), call.admit.whole, version)
+        case "barrier":
+            return m.Barrier(
+                checked_name(call.barrier.name, "a barrier's name"), call.barrier.round
+            )
+        case "verify":
+            at_most(call.verify.ByteSize(), limits.VERIFIED_BYTES, "the size of the value")
+            name = checked_name(call.verify.name, "the value's name")
+            return m.Verify(name, call.verify.round, dict(call.verify.leaves))
+        case "declare":
+            declared = call.declare.collectives
+            at_most(len(declared), limits.LIST, "the number of collectives")
+            collectives = (Collective(c.operation, c.dtype, c.reduction or None) for c in declared)
+            communicator = _communicator(call.declare.communicator)
+            return m.Declare(*communicator, call.declare.round, tuple(collectives))
+        case "set_value":
+            at_most(len(call.set_value.value), limits.VALUE_BYTES, "the size of the value")
+            return m.SetValue(checked_name(call.set_value.key, "the key"), call.set_value.value)
+        case "get_value":
+            setter = call.get_value.setter if call.get_value.HasField("setter") else None
+            return m.GetValue(checked_name(call.get_value.key, "the key"), setter)
+        case "get_id":
+            return m.GetId(*_communicator(call.get_id))
+        case "publish_id":
+            ids = call.publish_id.ids.ids
+            at_most(len(ids), limits.IDS_PER_COMMUNICATOR, "the number of IDs")
+            return m.PublishId(*_communicator(call.publish_id.communicator), tuple(ids))
+        case "confirm_id":
+            return m.ConfirmId(*_communicator(call.confirm_id))
+        case "finish":
+            return m.Finish()
+        case "fail":
+            return _failure(call.fail)
+        case "leave":
+            return m.Leave(_failure(call.leave.failure) if call.leave.HasField("failure") else None)
+    raise ValueError("this coordinator does not know that call; it may be older than the client")
+
+
+def _communicator(message: pb.Communicator) -> tuple[tuple[str, ...], str]:
+    at_most(len(message.axes), limits.AXES, "the number of axes")
+    axes = tuple(checked_name(axis, "an axis's name") for axis in message.axes)
+    return axes, _optional_name(message.name, "the communicator's name")
+
+
+def _failure(message: pb.Failure) -> m.Failure:
+    detail = printable(message.detail[-limits.FAILURE_TEXT :].expandtabs(4).strip())
+    return m.Failure(detail, message.exit_code if message.HasField("exit_code") else None)
+
+
+def _digest(text: str) -> str:
+    return text and read.named("model", read.digest, text)
+
+
+def _optional_name(text: str, what: str) -> str:
+    return text and checked_name(text, what)

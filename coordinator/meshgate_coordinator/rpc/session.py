@@ -1,0 +1,210 @@
+"""One Session stream: hands its messages to the core in order, and writes back what it is sent."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import grpc
+
+from meshgate import _limits as limits
+from meshgate._jobspec import JobSpec
+from meshgate.v1 import coordinator_pb2 as pb
+from meshgate_coordinator.core import messages as m
+from meshgate_coordinator.core.problems import Kind, RejectedError
+from meshgate_coordinator.engine import Engine
+from meshgate_coordinator.rpc import decode, encode
+
+Preparation = Callable[[], Awaitable[None]]
+
+_BATCH = 128
+
+
+class Session:
+    """A message may need work first: a spec to upload or inspect, a library to probe. That must
+    not hold up the stream, which the upload comes by, so only that member's later messages wait.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        context: grpc.aio.ServicerContext[Any, Any],
+        authorize: Callable[[str], None],
+    ) -> None:
+        """`authorize` is given each job's name, and may raise RejectedError to end the stream."""
+        self._engine = engine
+        self._registry = engine.registry
+        self._context = context
+        self._authorize = authorize
+        self._links: dict[str, m.Link] = {}
+        self._held: dict[m.Link, deque[pb.MemberMessage]] = {}
+        self._held_bytes = 0
+        self._uploads: dict[tuple[m.Link, str], asyncio.Future[bytes]] = {}
+        self._outbox: list[tuple[str, m.Notice]] = []
+        self._writing = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    async def run(self) -> None:
+        try:
+            while isinstance(request := await self._context.read(), pb.SessionRequest):
+                if len(request.messages) > limits.BATCH:
+                    raise RejectedError(Kind.LIMIT_EXCEEDED, "too many messages in one batch")
+                for message in request.messages:
+                    self._receive(message)
+                self._engine.poke()
+                if len(self._outbox) > limits.UNREAD_REPLIES:
+                    raise RejectedError(Kind.LIMIT_EXCEEDED, "too many replies are unread")
+        except RejectedError as rejected:
+            await encode.abort(self._context, rejected.problem)
+        finally:
+            self._closed = True
+            for task in self._tasks:
+                task.cancel()
+            for link in self._links.values():
+                self._registry.closed(link, self._engine.now())
+            self._engine.poke()
+
+    def deliver(self, incarnation: str, notice: m.Notice) -> None:
+        if not self._closed:
+            self._outbox.append((incarnation, notice))
+            if not self._writing:
+                self._writing = True
+                self._spawn(self._write())
+
+    def _receive(self, message: pb.MemberMessage) -> None:
+        body, link = message.WhichOneof("body"), self._links.get(message.incarnation)
+        if body == "hello":
+            self._authorize(message.hello.job)
+            link = link or self._new_link(message.incarnation)
+        if not link or not body:
+            raise RejectedError(Kind.INVALID_REQUEST, "a member must start with a Hello")
+
+        if body == "upload":
+            wanted = self._uploads.get((link, message.upload.digest))
+            if wanted and not wanted.done():
+                wanted.set_result(message.upload.body)
+        elif link in self._held:
+            self._hold(link, message)
+        elif preparation := self._handle(link, message):
+            self._hold(link, message)
+            self._spawn(self._catch_up(link, preparation))
+
+    def _new_link(self, incarnation: str) -> m.Link:
+        if len(incarnation) > limits.NAME or len(self._links) >= limits.MEMBERS_PER_STREAM:
+            raise RejectedError(Kind.LIMIT_EXCEEDED, "too many members, or too long an incarnation")
+        link = self._links[incarnation] = m.Link(self, incarnation)
+        return link
+
+    def _hold(self, link: m.Link, message: pb.MemberMessage) -> None:
+        self._held.setdefault(link, deque()).append(message)
+        self._held_bytes += _weight(message)
+        if self._held_bytes > limits.MESSAGE_BYTES:
+            raise RejectedError(Kind.LIMIT_EXCEEDED, "too much waits for a model spec's upload")
+
+    async def _catch_up(self, link: m.Link, preparation: Preparation | None) -> None:
+        held = self._held[link]
+        while held:
+            try:
+                if preparation:
+                    await preparation()
+                preparation = self._handle(link, held[0])
+            except RejectedError as rejected:
+                preparation = None
+                self._reject(link, held[0], rejected)
+            if not preparation:
+                self._held_bytes -= _weight(held.popleft())
+                self._engine.poke()
+        del self._held[link]
+        self._uploads = {key: body for key, body in self._uploads.items() if key[0] != link}
+
+    def _handle(self, link: m.Link, message: pb.MemberMessage) -> Preparation | None:
+        """Deals with the message, or returns what must be done before it is offered again."""
+        registry, now = self._registry, self._engine.now()
+        try:
+            match message.WhichOneof("body"):
+                case "hello":
+                    hello = decode.hello(link.incarnation, message.hello, now)
+                    spec, pin = registry.likely_spec(hello), hello.stated.get("pinned_model", "")
+                    if preparation := self._preparation(link, spec, hello.profile.model, pin):
+                        return preparation
+                    registry.hello(link, hello, now)
+                case "call":
+                    return self._handle_call(link, decode.call(message.call), now)
+                case "cancel":
+                    registry.cancel(link, message.cancel)
+                case "progress":
+                    report = message.progress
+                    registry.progress(link, report.generation, report.rank, report.step, now)
+        except RejectedError as rejected:
+            self._reject(link, message, rejected)
+        return None
+
+    def _handle_call(self, link: m.Link, call: m.Call, now: float) -> Preparation | None:
+        if isinstance(call.request, m.Explain) and (trouble := self._engine.store_trouble):
+            # Every other reply is stuck behind the write that fails.
+            self.deliver(link.incarnation, m.Reply(call.id, m.Explanation(trouble)))
+            return None
+        if (
+            isinstance(call.request, m.Admit)
+            and (spec := self._registry.spec_of(link))
+            and (preparation := self._preparation(link, spec, call.request.model))
+        ):
+            return preparation
+        self._registry.call(link, call, now)
+        return None
+
+    def _preparation(
+        self, link: m.Link, spec: JobSpec | None, model: str, pin: str = ""
+    ) -> Preparation | None:
+        models, minters = self._engine.models, self._engine.minters
+        for digest in (model, pin):
+            if digest and not models.has(digest):
+                upload = functools.partial(self._upload, link, digest)
+                return functools.partial(models.obtain, digest, upload)
+        if spec and model and not models.is_inspected(model, spec):
+            return functools.partial(models.prepare, model, spec)
+        if spec and spec.minted_by == "coordinator" and not minters.is_probed(spec.id_kind):
+            return functools.partial(minters.probe, spec.id_kind)
+        return None
+
+    def _upload(self, link: m.Link, digest: str) -> asyncio.Future[bytes]:
+        if (link, digest) not in self._uploads:
+            self._uploads[link, digest] = asyncio.get_running_loop().create_future()
+            self.deliver(link.incarnation, m.ModelWanted(digest))
+        return self._uploads[link, digest]
+
+    def _reject(self, link: m.Link, message: pb.MemberMessage, rejected: RejectedError) -> None:
+        if message.HasField("call"):
+            self.deliver(link.incarnation, m.Reply(message.call.id, rejected.problem))
+        else:
+            self._registry.closed(link, self._engine.now())
+            self.deliver(link.incarnation, m.Dismissal(rejected.problem))
+
+    async def _write(self) -> None:
+        while self._outbox:
+            batch, self._outbox = self._outbox[:_BATCH], self._outbox[_BATCH:]
+            response = pb.SessionResponse()
+            for incarnation, notice in batch:
+                if not isinstance(notice, m.Placement | m.Admission):
+                    notice = await encode.spelled_out(notice, self._engine.models)
+                encode.notice(response.messages.add(incarnation=incarnation), notice)
+            # If the stream has broken, `run` is about to find out.
+            with contextlib.suppress(
+                grpc.aio.BaseError, grpc.aio.AbortError, asyncio.InvalidStateError
+            ):
+                await self._context.write(response)
+        self._writing = False
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _weight(message: pb.MemberMessage) -> int:
+    return message.ByteSize() + 256  # Even an empty message takes memory.

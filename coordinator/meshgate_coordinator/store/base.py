@@ -1,0 +1,35 @@
+"""What the coordinator needs of a store: bytes by key, written all or nothing, by one writer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+
+class StoreError(Exception):
+    """The store cannot be used, and trying again will not help. The message says what to do."""
+
+
+class StoreUnavailableError(Exception):
+    """The write may or may not have happened. It is safe to make again."""
+
+
+class DeposedError(Exception):
+    """Another coordinator may be the writer now. Nothing more can be written until `acquire`."""
+
+
+class Store(Protocol):
+    async def acquire(self) -> dict[str, bytes]:
+        """Becomes the one writer, waiting its turn if the store has turns, and reads everything."""
+
+    async def write(self, changes: Mapping[str, bytes | None]) -> None:
+        """Returns once all the changes would survive a crash. None deletes. One at a time."""
+
+    def trouble(self) -> str | None:
+        """Why the store is known not to work just now, if it can tell without a write."""
+
+    async def deposed(self) -> None:
+        """Returns when this coordinator has ceased to be the writer."""
+
+    async def close(self) -> None:
+        """Lets another coordinator take over."""

@@ -1,0 +1,67 @@
+"""Records as keys and bytes, the same in every store.
+
+A key is `table/job/id`, with the job's name percent-encoded. A value is the record as MessagePack,
+with fields by name. The key `format` holds the version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from meshgate_coordinator.core import records
+from meshgate_coordinator.core.effects import Key
+from meshgate_coordinator.store.base import StoreError
+
+VERSION = 1
+VERSION_KEY = "format"
+
+_TYPES: dict[str, type[records.Record]] = {
+    "job": records.JobRecord,
+    "generation": records.GenerationRecord,
+    "summary": records.SummaryRecord,
+    "event": records.EventRecord,
+    "retired": records.RetiredRecord,
+    "failures": records.FailuresRecord,
+    "reference": records.ReferenceRecord,
+    "cohort": records.CohortRecord,
+    "meeting": records.MeetingRecord,
+    "value": records.ValueRecord,
+    "id": records.IdRecord,
+    "finished": records.FinishedRecord,
+    "draining": records.DrainingRecord,
+    "counters": records.CountersRecord,
+    "model": records.ModelRecord,
+}
+_TABLES = {kind: table for table, kind in _TYPES.items()}
+STAMP = {VERSION_KEY: str(VERSION).encode()}
+
+
+def encode(writes: Mapping[Key, records.Record | None]) -> dict[str, bytes | None]:
+    return {
+        f"{_TABLES[key.type]}/{quote(key.job, safe='')}/{key.id}": (
+            None if record is None else msgspec.msgpack.encode(record)
+        )
+        for key, record in writes.items()
+    }
+
+
+def decode(rows: Mapping[str, bytes]) -> dict[Key, records.Record]:
+    if rows and (found := rows.get(VERSION_KEY)) != STAMP[VERSION_KEY]:
+        version = found.decode(errors="replace")[:20] if found else "unknown"
+        raise StoreError(
+            f"its format is {version}, and this release reads format {VERSION}; use the release "
+            "that wrote it, or a newer one"
+        )
+    saved = {}
+    for key, value in rows.items():
+        if key != VERSION_KEY:
+            try:
+                table, job, id = key.split("/", 2)
+                record = msgspec.msgpack.decode(value, type=_TYPES[table])
+            except (KeyError, ValueError, msgspec.DecodeError) as error:
+                raise StoreError(f"record {key!r} is damaged ({error}); restore a backup") from None
+            saved[Key(unquote(job), _TYPES[table], id)] = record
+    return saved
