@@ -1,0 +1,61 @@
+"""Forms multi-node ML jobs: ranks, communicator IDs, and a model check before any worker gets in.
+
+What is public is listed here and in the modules whose names have no underscore.
+"""
+
+from meshgate import aio
+from meshgate._errors import (
+    AccessDeniedError,
+    EvictedError,
+    FencedError,
+    FinishedError,
+    GenerationEndedError,
+    IdLibraryError,
+    InvalidRequestError,
+    JobConflictError,
+    JobFailedError,
+    JoinTimeoutError,
+    LimitExceededError,
+    MeshgateError,
+    ModelMismatchError,
+    NotAdmittedError,
+    NotFoundError,
+    UnavailableError,
+    ValueMismatchError,
+    WaitTimeoutError,
+)
+from meshgate._topology import Topology
+from meshgate._unique_id import UniqueId
+from meshgate._worker import Group, Worker, join
+from meshgate.specs import Difference, ModelSpec, describe, diff
+
+__all__ = [
+    "AccessDeniedError",
+    "Difference",
+    "EvictedError",
+    "FencedError",
+    "FinishedError",
+    "GenerationEndedError",
+    "Group",
+    "IdLibraryError",
+    "InvalidRequestError",
+    "JobConflictError",
+    "JobFailedError",
+    "JoinTimeoutError",
+    "LimitExceededError",
+    "MeshgateError",
+    "ModelMismatchError",
+    "ModelSpec",
+    "NotAdmittedError",
+    "NotFoundError",
+    "Topology",
+    "UnavailableError",
+    "UniqueId",
+    "ValueMismatchError",
+    "WaitTimeoutError",
+    "Worker",
+    "aio",
+    "describe",
+    "diff",
+    "join",
+]

@@ -1,27 +1,51 @@
-"""The `meshgate` command. Each subcommand is a module, imported only when it is run."""
+"""The `meshgate` command. A subcommand's module is imported only when it is run."""
 
 import importlib
+from typing import Any
 
 import click
 
-_COMMANDS = {
+from meshgate._errors import MeshgateError
+from meshgate._names import printable
+
+_MODULES = {
+    "run": "run",
+    "sidecar": "sidecar",
     "plan": "plan",
+    "spec": "spec",
+    "diff": "diff",
+    "apply": "apply",
+    "jobs": "jobs",
+    "status": "status",
+    "watch": "watch",
+    "events": "events",
+    "evict": "manage",
+    "drain": "manage",
+    "delete": "manage",
+    "dashboard": "dashboard",
+    "credentials": "credentials",
 }
 
 
-class _LazyGroup(click.Group):
+class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _MODULES:
             return None
-        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MeshgateError as error:
+            raise click.ClickException(printable(str(error))) from None
 
-@click.group(cls=_LazyGroup)
+
+@click.group(cls=_Commands)
 @click.version_option(package_name="meshgate")
 def main() -> None:
     """Form multi-node ML jobs, and see why one has not formed."""

@@ -1,0 +1,48 @@
+"""The one thread on which every worker of this process talks to its coordinator.
+
+A training loop never yields, so a worker's stream cannot live on the caller's thread or event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _lock:
+        if _loop is None:
+            new = asyncio.new_event_loop()
+            threading.Thread(target=new.run_forever, name="meshgate", daemon=True).start()
+            _loop = new
+        return _loop
+
+
+def block_on(work: Coroutine[Any, Any, T]) -> T:
+    """Ctrl-C cancels the work."""
+    future = asyncio.run_coroutine_threadsafe(work, loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def hand_over(work: Coroutine[Any, Any, T]) -> T:
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop()))
+
+
+def _forget_the_parents() -> None:
+    global _lock, _loop
+    _lock, _loop = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)

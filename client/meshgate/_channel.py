@@ -1,0 +1,85 @@
+"""How every client reaches a coordinator."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from meshgate import _errors as errors
+from meshgate import _limits as limits
+from meshgate._address import DEFAULT_PORT, read_addresses
+from meshgate._wire import ERROR_TRAILER, exception_of
+from meshgate.v1 import errors_pb2
+
+FIRST_BACKOFF = 0.1
+LONGEST_BACKOFF = 1.0
+
+OPTIONS = (
+    # gRPC's own backoff grows to two minutes, and a job waits for its last member.
+    ("grpc.initial_reconnect_backoff_ms", int(1000 * FIRST_BACKOFF)),
+    ("grpc.max_reconnect_backoff_ms", int(1000 * LONGEST_BACKOFF)),
+    # Despite its name, the time that one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 5000),
+    # Longer than the coordinator's default interval, so a healthy link has pings one way only.
+    ("grpc.keepalive_time_ms", 8000),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Members in one process must not share a connection, or its fate.
+    ("grpc.use_local_subchannel_pool", 1),
+    # A proxy that is set for the internet cannot reach the cluster.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+)
+
+_FINAL = {
+    grpc.StatusCode.UNAUTHENTICATED: errors.AccessDeniedError,
+    grpc.StatusCode.PERMISSION_DENIED: errors.AccessDeniedError,
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.LimitExceededError,
+}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where the coordinators are, and all else that it takes to talk to them."""
+
+    addresses: tuple[str, ...]
+
+    SETTINGS = ("coordinator",)
+
+    @classmethod
+    def read(cls, coordinator: str | None = None) -> Endpoint:
+        """What is None falls back to its MESHGATE_* variable."""
+        if coordinator is None:
+            coordinator = os.environ.get("MESHGATE_COORDINATOR") or f"127.0.0.1:{DEFAULT_PORT}"
+        return cls(read_addresses(coordinator))
+
+    def channel(self, address: str) -> grpc.Channel:
+        return grpc.insecure_channel(address, OPTIONS)
+
+    def aio_channel(self, address: str) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(address, OPTIONS)
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return ()
+
+
+def exception_from(error: grpc.RpcError, address: str) -> errors.MeshgateError:
+    """UnavailableError for all that is worth another try, such as CANCELLED under overload."""
+    trailers: Any = error.trailing_metadata()
+    for key, value in trailers or ():
+        if key == ERROR_TRAILER:
+            return exception_of(errors_pb2.Error.FromString(value))
+    code, details = error.code(), error.details() or ""
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return errors.NotFoundError(f"{address} is not a meshgate coordinator, or is an older one")
+    if code in _FINAL:
+        return _FINAL[code](f"{address}: {details}")
+    # gRPC's text is a chain of wrappers with the cause at its end.
+    cause = details.rpartition(": ")[2] if "failed to connect" in details else details
+    return errors.UnavailableError(f"cannot reach a coordinator at {address}: {cause or code.name}")

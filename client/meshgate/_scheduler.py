@@ -1,0 +1,35 @@
+"""What a scheduler or launcher has said about this process, in its environment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_NODE_INDEX = ("GROUP_RANK", "SLURM_NODEID", "JOB_COMPLETION_INDEX", "LWS_WORKER_INDEX")
+_LOCAL_RANK = ("LOCAL_RANK", "SLURM_LOCALID")
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    node_index: int | None
+    local_rank: int | None
+    run_id: str | None
+
+    @classmethod
+    def detect(cls, environment: Mapping[str, str]) -> Scheduled:
+        def number(names: tuple[str, ...]) -> int | None:
+            values = (environment.get(name, "") for name in names)
+            return next((int(value) for value in values if value.isdecimal()), None)
+
+        slurm_job = environment.get("SLURM_JOB_ID")
+        return cls(number(_NODE_INDEX), number(_LOCAL_RANK), slurm_job and f"slurm-{slurm_job}")
+
+    @property
+    def node_name(self) -> str | None:
+        return None if self.node_index is None else f"node-{self.node_index}"
+
+    @property
+    def process_name(self) -> str | None:
+        if self.node_name is None or self.local_rank is None:
+            return None
+        return f"{self.node_name}-{self.local_rank}"

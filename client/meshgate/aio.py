@@ -1,0 +1,124 @@
+"""The asyncio twin of `meshgate.join`: the same arguments, calls and errors, to be awaited.
+
+    async with meshgate.aio.join(job="gpt2", topology={"dp": 4}, model=model) as worker:
+        await worker.barrier("data-loaded")
+
+Cancelling a call withdraws it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Generator
+from typing import TYPE_CHECKING, Any, Literal
+
+from meshgate._background import hand_over
+from meshgate._exit import failure_of
+from meshgate._leaves import leaves
+from meshgate._place import GroupBase, WorkerBase, rank_for
+from meshgate._unique_id import UniqueId
+from meshgate.specs import describe
+
+if TYPE_CHECKING:
+    from meshgate.collectives import Collective
+
+__all__ = ["Group", "Worker", "join"]
+
+
+def join(
+    coordinator: str | None = None,
+    *,
+    model: object = None,
+    until: Literal["admitted", "placed"] = "admitted",
+    **settings: Any,
+) -> _Join:
+    """As `meshgate.join`. Await it, or use it in `async with`."""
+
+    async def joined() -> Worker:
+        joiner = rank_for(until, model, {**settings, "coordinator": coordinator})
+        try:
+            await hand_over(joiner.join())
+            return Worker(joiner)
+        except BaseException as error:
+            await hand_over(joiner.depart(failure_of(error)))
+            raise
+
+    return _Join(joined())
+
+
+class Group(GroupBase):
+    """As `meshgate.Group`."""
+
+    async def unique_id(self, name: str = "", *, timeout: float | None = None) -> UniqueId:
+        return await hand_over(self._rank.unique_id(self._view, self._communicator(name), timeout))
+
+    async def confirm(self, name: str = "", *, timeout: float | None = None) -> None:
+        await hand_over(self._rank.confirm(self._view, self._communicator(name), timeout))
+
+    async def declare(
+        self, *collectives: Collective, name: str = "", timeout: float | None = None
+    ) -> None:
+        communicator = self._communicator(name)
+        await hand_over(self._rank.declare(self._view, communicator, collectives, timeout))
+
+
+class Worker(WorkerBase):
+    """As `meshgate.Worker`."""
+
+    def group(self, *axes: str) -> Group:
+        return Group(self._rank, axes)
+
+    async def admit(self, model: object, *, timeout: float | None = None) -> None:
+        await hand_over(self._rank.admit(None if model is None else describe(model), timeout))
+
+    async def verify(self, name: str, value: object, *, timeout: float | None = None) -> None:
+        await hand_over(self._rank.verify(name, dict(leaves(name, value)), timeout))
+
+    async def barrier(self, name: str = "barrier", *, timeout: float | None = None) -> None:
+        await hand_over(self._rank.barrier(name, timeout))
+
+    async def set(self, key: str, value: bytes | str, *, timeout: float | None = None) -> None:
+        await hand_over(self._rank.set(key, value, timeout))
+
+    async def get(
+        self, key: str, *, setter: int | None = None, timeout: float | None = None
+    ) -> bytes:
+        return await hand_over(self._rank.get(key, setter, timeout))
+
+    async def rejoin(self, *, timeout: float | None = None) -> Worker:
+        await hand_over(self._rank.rejoin(timeout))
+        return self
+
+    async def leave(self) -> None:
+        await hand_over(self._rank.depart(None))
+
+    async def __aenter__(self) -> Worker:
+        return self
+
+    async def __aexit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        await hand_over(self._rank.depart(failure_of(error)))
+
+
+class _Join(Coroutine[Any, Any, Worker]):
+    """A coroutine, as `asyncio.create_task` wants, that is also a context manager."""
+
+    def __init__(self, joining: Coroutine[Any, Any, Worker]) -> None:
+        self._joining = joining
+
+    def send(self, value: Any) -> Any:
+        return self._joining.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._joining.throw(*error)
+
+    def close(self) -> None:
+        self._joining.close()
+
+    def __await__(self) -> Generator[Any, None, Worker]:
+        return self._joining.__await__()
+
+    async def __aenter__(self) -> Worker:
+        self._worker = await self._joining
+        return self._worker
+
+    async def __aexit__(self, type_: object, error: BaseException | None, trace: object) -> None:
+        await self._worker.__aexit__(type_, error, trace)

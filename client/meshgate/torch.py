@@ -1,0 +1,126 @@
+"""Sets up torch.distributed from a worker.
+
+meshgate only introduces the ranks. Rank 0 opens a native TCPStore, new for each generation, and the
+admitted ranks learn its address; from there on torch does what it always does.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter
+from datetime import timedelta
+from hashlib import sha256
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh
+
+from meshgate._address import join_address, split_address
+from meshgate._worker import Worker
+
+__all__ = ["init_device_mesh", "init_process_group"]
+
+_TIMEOUT = 600.0
+
+# How often each worker has set up each generation, so that every time gets a store of its own.
+_set_ups: WeakKeyDictionary[Worker, Counter[int]] = WeakKeyDictionary()
+_our_group: tuple[object, Worker, int] | None = None
+
+
+def init_process_group(
+    worker: Worker, backend: str | None = None, *, timeout: float = _TIMEOUT
+) -> None:
+    """Makes torch's default process group. After `rejoin`, call it again: it replaces its own.
+
+    `backend` defaults to the accelerator's if there is one, and to gloo. `timeout` is in seconds,
+    for the set-up and for each collective.
+    """
+    _init(worker, _default_device_type(backend), backend, timeout)
+
+
+def init_device_mesh(
+    worker: Worker,
+    device_type: str | None = None,
+    *,
+    backend: str | None = None,
+    timeout: float = _TIMEOUT,
+) -> device_mesh.DeviceMesh:
+    """Makes the default process group, and a DeviceMesh with the job's axes as its dimensions."""
+    device_type = device_type or _default_device_type(backend)
+    _init(worker, device_type, backend, timeout)
+    topology = worker.topology
+    mesh = device_mesh.init_device_mesh(
+        device_type, topology.mesh_shape, mesh_dim_names=topology.ordered_dim_names
+    )
+    for group in mesh.get_all_groups():  # They do not inherit the default group's.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+    return mesh
+
+
+def _default_device_type(backend: str | None) -> str:
+    return "cuda" if backend != "gloo" and torch.cuda.is_available() else "cpu"
+
+
+def _init(worker: Worker, device_type: str, backend: str | None, timeout: float) -> None:
+    global _our_group
+    if dist.is_initialized():
+        if not _our_group or _our_group[0] is not dist.group.WORLD:
+            raise RuntimeError("torch.distributed is already set up; let meshgate do that instead")
+        if _our_group[1:] == (worker, worker.generation):
+            return
+        dist.destroy_process_group()
+    _our_group = None
+    if device_type != "cpu":
+        device = getattr(torch, device_type)
+        device.set_device(worker.local_rank % device.device_count())
+    dist.init_process_group(
+        backend or dist.Backend.default_device_backend_map[device_type],
+        store=_open_store(worker, timeout),
+        rank=worker.rank,
+        world_size=worker.world_size,
+        timeout=timedelta(seconds=timeout),
+    )
+    _our_group = dist.group.WORLD, worker, worker.generation
+
+
+def _open_store(worker: Worker, timeout: float) -> dist.Store:
+    set_ups = _set_ups.setdefault(worker, Counter())
+    key = f"meshgate.torch/store/{set_ups[worker.generation]}"
+    set_ups[worker.generation] += 1
+    # Either way, nobody goes on until every rank is admitted. A real ID is not spent on this.
+    if worker.id_kind == "random":
+        secret = bytes(worker.group().unique_id(timeout=timeout))
+    else:
+        worker.group().declare(name=key, timeout=timeout)
+        secret = str(worker.generation).encode()
+
+    patience = timedelta(seconds=timeout)
+    if worker.rank == 0:
+        host = worker._rank.own_host()
+        # Given no socket, TCPStore would listen on every interface.
+        listener = _listen(host)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host,
+            port,
+            None,
+            True,
+            patience,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        worker.set(key, join_address(host, port), timeout=timeout)
+    else:
+        host, port = split_address(worker.get(key, setter=0, timeout=timeout).decode())
+        store = dist.TCPStore(host, port, timeout=patience)
+    # A digest of the ID, as torch puts keys into its error messages.
+    return dist.PrefixStore(sha256(secret).hexdigest(), store)
+
+
+def _listen(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    except OSError:  # An advertised address that is not this machine's own, as behind NAT.
+        return socket.create_server(("", 0), family=family, backlog=socket.SOMAXCONN)
