@@ -1,0 +1,90 @@
+import os
+import re
+import secrets
+import socket
+
+import pytest
+
+import meshgate
+from meshgate import _background, _rank
+from tests.harness import PATIENCE, Coordinator, Process, in_thread, results
+
+# Whoever runs the tests may be inside a job of their own.
+for name in list(os.environ):
+    if re.match("MESHGATE_|SLURM_|LWS_|JOB_COMPLETION_INDEX|LOCAL_RANK|GROUP_RANK", name):
+        del os.environ[name]
+LOOPBACK = socket.if_indextoname(1)
+os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session")
+def coordinator(tmp_path_factory):
+    """Shared by all tests: use it with `job`, and do not stop it."""
+    shared = Coordinator(tmp_path_factory.mktemp("coordinator"))
+    yield shared
+    assert shared.stop() == 0
+    assert "Traceback" not in shared.process.output, shared.process.output
+
+
+@pytest.fixture
+def start_coordinator(tmp_path_factory):
+    """`start_coordinator(*flags)` gives a test a coordinator of its own."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(Coordinator(tmp_path_factory.mktemp("coordinator"), *flags, **options))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.kill()
+        assert "Traceback" not in one.process.output, one.process.output
+
+
+@pytest.fixture
+def job():
+    """A job name that no other test uses."""
+    return f"job-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(arguments, env)` starts a Process, which ends with the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Process(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+class Joiner:
+    """Joins from threads of this process. Settings given to it are defaults for every join."""
+
+    def __init__(self, **settings):
+        self.settings = {"timeout": PATIENCE, **settings}
+        self.futures = []
+
+    def start(self, name=None, **settings):
+        self.futures.append(in_thread(meshgate.join, name=name, **self.settings | settings))
+        return self.futures[-1]
+
+    def form(self, count, **settings):
+        """The workers w-0, w-1, ..., once all have joined."""
+        futures = [self.start(f"w-{index}", **settings) for index in range(count)]
+        return [future.result(PATIENCE) for future in futures]
+
+
+@pytest.fixture
+def joiner(coordinator, job):
+    """A Joiner for this test's job on the shared coordinator. Its workers go with the test."""
+    before = set(_rank._unfinished)
+    joiner = Joiner(coordinator=coordinator.address, job=job)
+    yield joiner
+    for rank in _rank._unfinished - before:
+        _background.block_on(rank.close())
+        _rank._unfinished.discard(rank)
+    results(joiner.futures)
