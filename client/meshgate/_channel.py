@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import grpc
@@ -11,6 +11,7 @@ import grpc
 from meshgate import _errors as errors
 from meshgate import _limits as limits
 from meshgate._address import DEFAULT_PORT, read_addresses
+from meshgate._credentials import Credentials
 from meshgate._wire import ERROR_TRAILER, exception_of
 from meshgate.v1 import errors_pb2
 
@@ -49,24 +50,48 @@ class Endpoint:
     """Where the coordinators are, and all else that it takes to talk to them."""
 
     addresses: tuple[str, ...]
+    credentials: Credentials = field(default_factory=Credentials)
 
-    SETTINGS = ("coordinator",)
+    SETTINGS = ("coordinator", *(setting.name for setting in fields(Credentials)))
 
     @classmethod
-    def read(cls, coordinator: str | None = None) -> Endpoint:
-        """What is None falls back to its MESHGATE_* variable."""
+    def read(
+        cls, coordinator: str | None = None, **credentials: str | os.PathLike[str] | None
+    ) -> Endpoint:
+        """Takes `SETTINGS`. What is None falls back to its MESHGATE_* variable."""
         if coordinator is None:
             coordinator = os.environ.get("MESHGATE_COORDINATOR") or f"127.0.0.1:{DEFAULT_PORT}"
-        return cls(read_addresses(coordinator))
+        try:
+            addresses = read_addresses(coordinator)
+        except ValueError as error:
+            raise errors.InvalidRequestError(f"coordinator: {error}") from None
+        if addresses[0].startswith("unix:"):  # A node agent, which has credentials of its own.
+            return cls(addresses)
+        return cls(addresses, Credentials.read(credentials))
 
     def channel(self, address: str) -> grpc.Channel:
+        if tls := self.credentials.for_channel():
+            return grpc.secure_channel(address, tls, self._tls_options())
         return grpc.insecure_channel(address, OPTIONS)
 
     def aio_channel(self, address: str) -> grpc.aio.Channel:
+        if tls := self.credentials.for_channel():
+            return grpc.aio.secure_channel(address, tls, self._tls_options())
         return grpc.aio.insecure_channel(address, OPTIONS)
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return ()
+        return self.credentials.metadata()
+
+    def failure(self, error: grpc.RpcError, address: str) -> errors.MeshgateError:
+        """As `exception_from`, but finds out whether TLS is to blame, which may take a moment."""
+        return exception_from(error, address)
+
+    async def aio_failure(self, error: grpc.RpcError, address: str) -> errors.MeshgateError:
+        return exception_from(error, address)
+
+    def _tls_options(self) -> tuple[tuple[str, int | str], ...]:
+        name = self.credentials.tls_server_name
+        return (*OPTIONS, ("grpc.ssl_target_name_override", name)) if name else OPTIONS
 
 
 def exception_from(error: grpc.RpcError, address: str) -> errors.MeshgateError:

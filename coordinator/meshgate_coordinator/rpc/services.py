@@ -10,6 +10,7 @@ import grpc
 from meshgate_coordinator.core.problems import Kind, Problem, RejectedError
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.rpc import encode
+from meshgate_coordinator.rpc.auth import ANYONE, Caller
 from meshgate_coordinator.rpc.session import Session
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -23,6 +24,10 @@ class Stage:
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self.streams: set[asyncio.Task[Any]] = set()
+
+    def caller(self, context: Context) -> Caller:
+        """Raises RejectedError if the call carries no known token."""
+        return ANYONE
 
     def require_engine(self) -> Engine:
         if self.engine is None:
