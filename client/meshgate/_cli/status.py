@@ -19,6 +19,7 @@ def status(job: str, coordinator: str | None, as_json: bool) -> None:
     with endpoint.channel(address := endpoint.addresses[0]) as channel:
         try:
             reply = ops_pb2_grpc.OpsServiceStub(channel).GetJob(ops_pb2.GetJobRequest(job=job), 10)
+            reply = reply.status
         except grpc.RpcError as error:
             raise exception_from(error, address) from None
     if as_json:

@@ -16,17 +16,99 @@ from meshgate.v1 import errors_pb2 as meshgate_dot_v1_dot_errors__pb2
 from meshgate.v1 import job_pb2 as meshgate_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15meshgate/v1/ops.proto\x12\x0bmeshgate.v1\x1a\x18meshgate/v1/errors.proto\x1a\x15meshgate/v1/job.proto\"\x1c\n\rGetJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"\x9a\x01\n\x0eGetJobResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.meshgate.v1.JobSpec\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12$\n\x08refusals\x18\x06 \x03(\x0b\x32\x12.meshgate.v1.Error2O\n\nOpsService\x12\x41\n\x06GetJob\x12\x1a.meshgate.v1.GetJobRequest\x1a\x1b.meshgate.v1.GetJobResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15meshgate/v1/ops.proto\x12\x0bmeshgate.v1\x1a\x18meshgate/v1/errors.proto\x1a\x15meshgate/v1/job.proto\"&\n\x07RankSet\x12\x0c\n\x04runs\x18\x01 \x03(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"\xff\x01\n\nJobSummary\x12\x0b\n\x03job\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.meshgate.v1.JobState\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\'\n\x08topology\x18\x04 \x01(\x0b\x32\x15.meshgate.v1.Topology\x12\x0f\n\x07members\x18\x05 \x01(\r\x12\x16\n\x0emembers_needed\x18\x06 \x01(\r\x12\x14\n\x0c\x64isconnected\x18\x07 \x01(\r\x12\x0e\n\x06spares\x18\x08 \x01(\r\x12\x0f\n\x07refused\x18\t \x01(\r\x12\x12\n\ncreated_at\x18\n \x01(\x01\x12\r\n\x05since\x18\x0b \x01(\x01\"\xf0\x04\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.meshgate.v1.JobState\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\'\n\x08topology\x18\x05 \x01(\x0b\x32\x15.meshgate.v1.Topology\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12$\n\x08refusals\x18\x07 \x03(\x0b\x32\x12.meshgate.v1.Error\x12 \n\x05waits\x18\x08 \x03(\x0b\x32\x11.meshgate.v1.Wait\x12\x15\n\rwaits_omitted\x18\t \x01(\r\x12)\n\x07members\x18\n \x03(\x0b\x32\x18.meshgate.v1.MemberTally\x12\x16\n\x0emembers_needed\x18\x0b \x01(\r\x12\x10\n\x08\x64raining\x18\x0c \x01(\t\x12\x12\n\nstragglers\x18\r \x01(\t\x12\x12\n\nunadmitted\x18\x0e \x01(\t\x12\x11\n\tunchecked\x18\x0f \x01(\t\x12!\n\x05steps\x18\x10 \x01(\x0b\x32\x12.meshgate.v1.Steps\x12+\n\nlast_ended\x18\x11 \x01(\x0b\x32\x17.meshgate.v1.Generation\x12\x10\n\x08warnings\x18\x12 \x03(\t\x12\"\n\x04spec\x18\x13 \x01(\x0b\x32\x14.meshgate.v1.JobSpec\x12\x0f\n\x07\x63reator\x18\x14 \x01(\t\x12\x12\n\ncreated_at\x18\x15 \x01(\x01\x12\r\n\x05since\x18\x16 \x01(\x01\x12\x12\n\nlast_event\x18\x17 \x01(\x04\x12\x15\n\rstore_trouble\x18\x18 \x01(\t\"T\n\x0bMemberTally\x12\'\n\x05state\x18\x01 \x01(\x0e\x32\x18.meshgate.v1.MemberState\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\r\n\x05names\x18\x03 \x01(\t\"(\n\x05Steps\x12\x0e\n\x06lowest\x18\x01 \x01(\x04\x12\x0f\n\x07highest\x18\x02 \x01(\x04\"]\n\x04Wait\x12\r\n\x05title\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\x01\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x0f\n\x07missing\x18\x04 \x01(\t\x12\x15\n\rmissing_count\x18\x05 \x01(\r\"\x89\x03\n\x06Member\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.meshgate.v1.MemberState\x12\x17\n\nfirst_rank\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nrank_count\x18\x04 \x01(\r\x12\x0c\n\x04host\x18\x05 \x01(\t\x12/\n\x06labels\x18\x06 \x03(\x0b\x32\x1f.meshgate.v1.Member.LabelsEntry\x12\r\n\x05\x61gent\x18\x07 \x01(\x08\x12\r\n\x05model\x18\x08 \x01(\t\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x10\n\x08\x66\x61ilures\x18\n \x01(\r\x12\x11\n\x04step\x18\x0b \x01(\x04H\x01\x88\x01\x01\x12\x0e\n\x06reason\x18\x0c \x01(\t\x12\x1c\n\x0f\x64isconnected_at\x18\r \x01(\x01H\x02\x88\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_first_rankB\x07\n\x05_stepB\x12\n\x10_disconnected_at\"\xe6\x03\n\x04Mesh\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07running\x18\x02 \x01(\x08\x12\'\n\x08topology\x18\x03 \x01(\x0b\x32\x15.meshgate.v1.Topology\x12\x16\n\x0eranks_per_seat\x18\x04 \x01(\r\x12\r\n\x05seats\x18\x05 \x03(\t\x12-\n\x0bseat_states\x18\x06 \x03(\x0e\x32\x18.meshgate.v1.MemberState\x12\x10\n\x08unseated\x18\x07 \x03(\t\x12\x31\n\x0funseated_states\x18\x08 \x03(\x0e\x32\x18.meshgate.v1.MemberState\x12(\n\nunadmitted\x18\t \x01(\x0b\x32\x14.meshgate.v1.RankSet\x12\'\n\tunchecked\x18\n \x01(\x0b\x32\x14.meshgate.v1.RankSet\x12&\n\x08\x66inished\x18\x0b \x01(\x0b\x32\x14.meshgate.v1.RankSet\x12(\n\nstraggling\x18\x0c \x01(\x0b\x32\x14.meshgate.v1.RankSet\x12(\n\nholding_up\x18\r \x01(\x0b\x32\x14.meshgate.v1.RankSet\x12&\n\x08\x64raining\x18\x0e \x01(\x0b\x32\x14.meshgate.v1.RankSet\"K\n\x05Group\x12\x0c\n\x04\x61xes\x18\x01 \x03(\t\x12#\n\x05ranks\x18\x02 \x01(\x0b\x32\x14.meshgate.v1.RankSet\x12\x0f\n\x07members\x18\x03 \x01(\t\")\n\nCoordinate\x12\x0c\n\x04\x61xis\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\"\x8b\x01\n\x05\x45vent\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x04\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x0e\n\x06member\x18\x06 \x01(\t\x12!\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x12.meshgate.v1.Error\"\x86\x01\n\nGeneration\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08topology\x18\x02 \x01(\t\x12\x11\n\tformed_at\x18\x03 \x01(\x01\x12\x15\n\x08\x65nded_at\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1f\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x12.meshgate.v1.ErrorB\x0b\n\t_ended_at\"8\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"v\n\x10ListJobsResponse\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.meshgate.v1.JobSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0b\n\x03now\x18\x03 \x01(\x01\x12\x15\n\rstore_trouble\x18\x04 \x01(\t\"\x1c\n\rGetJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"E\n\x0eGetJobResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.meshgate.v1.JobStatus\x12\x0b\n\x03now\x18\x02 \x01(\x01\"\x1e\n\x0fWatchJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"G\n\x10WatchJobResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.meshgate.v1.JobStatus\x12\x0b\n\x03now\x18\x02 \x01(\x01\"\x1d\n\x0eGetMeshRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"g\n\x0fGetMeshResponse\x12\x1f\n\x04mesh\x18\x01 \x01(\x0b\x32\x11.meshgate.v1.Mesh\x12&\n\x06status\x18\x02 \x01(\x0b\x32\x16.meshgate.v1.JobStatus\x12\x0b\n\x03now\x18\x03 \x01(\x01\"\xed\x01\n\x12ListMembersRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12(\n\x06states\x18\x04 \x03(\x0e\x32\x18.meshgate.v1.MemberState\x12\r\n\x05names\x18\x05 \x03(\t\x12;\n\x06labels\x18\x06 \x03(\x0b\x32+.meshgate.v1.ListMembersRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\x13ListMembersResponse\x12$\n\x07members\x18\x01 \x03(\x0b\x32\x13.meshgate.v1.Member\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\r\n\x05total\x18\x03 \x01(\r\x12\x0b\n\x03now\x18\x04 \x01(\x01\x12\x15\n\rstore_trouble\x18\x05 \x01(\t\"9\n\x0eGetRankRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04\x61xes\x18\x03 \x03(\t\"\xdd\x01\n\x0fGetRankResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12#\n\x06member\x18\x03 \x01(\x0b\x32\x13.meshgate.v1.Member\x12,\n\x0b\x63oordinates\x18\x04 \x03(\x0b\x32\x17.meshgate.v1.Coordinate\x12\"\n\x06groups\x18\x05 \x03(\x0b\x32\x12.meshgate.v1.Group\x12\x11\n\x04step\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rstore_trouble\x18\x07 \x01(\tB\x07\n\x05_step\"/\n\x11ListEventsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\"O\n\x12ListEventsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.meshgate.v1.Event\x12\x15\n\rstore_trouble\x18\x02 \x01(\t\"%\n\x16ListGenerationsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"^\n\x17ListGenerationsResponse\x12,\n\x0bgenerations\x18\x01 \x03(\x0b\x32\x17.meshgate.v1.Generation\x12\x15\n\rstore_trouble\x18\x02 \x01(\t\"X\n\x0f\x41pplyJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.meshgate.v1.JobSpec\x12\x14\n\x0cpinned_model\x18\x03 \x01(\x0c\">\n\x10\x41pplyJobResponse\x12*\n\x07outcome\x18\x01 \x01(\x0e\x32\x19.meshgate.v1.ApplyOutcome\"Q\n\x13\x45victMembersRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x12\n\x05\x61s_of\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_as_of\"\x16\n\x14\x45victMembersResponse\"Q\n\x13\x44rainMembersRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x12\n\x05\x61s_of\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_as_of\"(\n\x14\x44rainMembersResponse\x12\x10\n\x08\x64raining\x18\x01 \x03(\t\"=\n\x10\x44\x65leteJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\x05\x61s_of\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_as_of\"\x13\n\x11\x44\x65leteJobResponse*\xae\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eJOB_STATE_IDLE\x10\x01\x12\x15\n\x11JOB_STATE_FORMING\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x17\n\x13JOB_STATE_FINISHING\x10\x04\x12\x16\n\x12JOB_STATE_FINISHED\x10\x05\x12\x14\n\x10JOB_STATE_FAILED\x10\x06*\xd1\x02\n\x0bMemberState\x12\x1c\n\x18MEMBER_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14MEMBER_STATE_WAITING\x10\x01\x12\x17\n\x13MEMBER_STATE_PLACED\x10\x02\x12\x19\n\x15MEMBER_STATE_ADMITTED\x10\x03\x12\x19\n\x15MEMBER_STATE_FINISHED\x10\x04\x12\x16\n\x12MEMBER_STATE_SPARE\x10\x05\x12\x1d\n\x19MEMBER_STATE_NOT_REJOINED\x10\x06\x12\x1d\n\x19MEMBER_STATE_DISCONNECTED\x10\x07\x12\x18\n\x14MEMBER_STATE_OUTSIDE\x10\x08\x12\x18\n\x14MEMBER_STATE_REFUSED\x10\t\x12\x1a\n\x16MEMBER_STATE_SET_ASIDE\x10\n\x12\x15\n\x11MEMBER_STATE_GONE\x10\x0b*\x80\x01\n\x0c\x41pplyOutcome\x12\x1d\n\x19\x41PPLY_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15\x41PPLY_OUTCOME_CREATED\x10\x01\x12\x19\n\x15\x41PPLY_OUTCOME_UPDATED\x10\x02\x12\x1b\n\x17\x41PPLY_OUTCOME_UNCHANGED\x10\x03\x32\xad\x07\n\nOpsService\x12G\n\x08ListJobs\x12\x1c.meshgate.v1.ListJobsRequest\x1a\x1d.meshgate.v1.ListJobsResponse\x12\x41\n\x06GetJob\x12\x1a.meshgate.v1.GetJobRequest\x1a\x1b.meshgate.v1.GetJobResponse\x12I\n\x08WatchJob\x12\x1c.meshgate.v1.WatchJobRequest\x1a\x1d.meshgate.v1.WatchJobResponse0\x01\x12\x44\n\x07GetMesh\x12\x1b.meshgate.v1.GetMeshRequest\x1a\x1c.meshgate.v1.GetMeshResponse\x12P\n\x0bListMembers\x12\x1f.meshgate.v1.ListMembersRequest\x1a .meshgate.v1.ListMembersResponse\x12\x44\n\x07GetRank\x12\x1b.meshgate.v1.GetRankRequest\x1a\x1c.meshgate.v1.GetRankResponse\x12M\n\nListEvents\x12\x1e.meshgate.v1.ListEventsRequest\x1a\x1f.meshgate.v1.ListEventsResponse\x12\\\n\x0fListGenerations\x12#.meshgate.v1.ListGenerationsRequest\x1a$.meshgate.v1.ListGenerationsResponse\x12G\n\x08\x41pplyJob\x12\x1c.meshgate.v1.ApplyJobRequest\x1a\x1d.meshgate.v1.ApplyJobResponse\x12S\n\x0c\x45victMembers\x12 .meshgate.v1.EvictMembersRequest\x1a!.meshgate.v1.EvictMembersResponse\x12S\n\x0c\x44rainMembers\x12 .meshgate.v1.DrainMembersRequest\x1a!.meshgate.v1.DrainMembersResponse\x12J\n\tDeleteJob\x12\x1d.meshgate.v1.DeleteJobRequest\x1a\x1e.meshgate.v1.DeleteJobResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshgate.v1.ops_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_GETJOBREQUEST']._serialized_start=87
-  _globals['_GETJOBREQUEST']._serialized_end=115
-  _globals['_GETJOBRESPONSE']._serialized_start=118
-  _globals['_GETJOBRESPONSE']._serialized_end=272
-  _globals['_OPSSERVICE']._serialized_start=274
-  _globals['_OPSSERVICE']._serialized_end=353
+  _globals['_MEMBER_LABELSENTRY']._options = None
+  _globals['_MEMBER_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_LISTMEMBERSREQUEST_LABELSENTRY']._options = None
+  _globals['_LISTMEMBERSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_JOBSTATE']._serialized_start=4436
+  _globals['_JOBSTATE']._serialized_end=4610
+  _globals['_MEMBERSTATE']._serialized_start=4613
+  _globals['_MEMBERSTATE']._serialized_end=4950
+  _globals['_APPLYOUTCOME']._serialized_start=4953
+  _globals['_APPLYOUTCOME']._serialized_end=5081
+  _globals['_RANKSET']._serialized_start=87
+  _globals['_RANKSET']._serialized_end=125
+  _globals['_JOBSUMMARY']._serialized_start=128
+  _globals['_JOBSUMMARY']._serialized_end=383
+  _globals['_JOBSTATUS']._serialized_start=386
+  _globals['_JOBSTATUS']._serialized_end=1010
+  _globals['_MEMBERTALLY']._serialized_start=1012
+  _globals['_MEMBERTALLY']._serialized_end=1096
+  _globals['_STEPS']._serialized_start=1098
+  _globals['_STEPS']._serialized_end=1138
+  _globals['_WAIT']._serialized_start=1140
+  _globals['_WAIT']._serialized_end=1233
+  _globals['_MEMBER']._serialized_start=1236
+  _globals['_MEMBER']._serialized_end=1629
+  _globals['_MEMBER_LABELSENTRY']._serialized_start=1540
+  _globals['_MEMBER_LABELSENTRY']._serialized_end=1585
+  _globals['_MESH']._serialized_start=1632
+  _globals['_MESH']._serialized_end=2118
+  _globals['_GROUP']._serialized_start=2120
+  _globals['_GROUP']._serialized_end=2195
+  _globals['_COORDINATE']._serialized_start=2197
+  _globals['_COORDINATE']._serialized_end=2238
+  _globals['_EVENT']._serialized_start=2241
+  _globals['_EVENT']._serialized_end=2380
+  _globals['_GENERATION']._serialized_start=2383
+  _globals['_GENERATION']._serialized_end=2517
+  _globals['_LISTJOBSREQUEST']._serialized_start=2519
+  _globals['_LISTJOBSREQUEST']._serialized_end=2575
+  _globals['_LISTJOBSRESPONSE']._serialized_start=2577
+  _globals['_LISTJOBSRESPONSE']._serialized_end=2695
+  _globals['_GETJOBREQUEST']._serialized_start=2697
+  _globals['_GETJOBREQUEST']._serialized_end=2725
+  _globals['_GETJOBRESPONSE']._serialized_start=2727
+  _globals['_GETJOBRESPONSE']._serialized_end=2796
+  _globals['_WATCHJOBREQUEST']._serialized_start=2798
+  _globals['_WATCHJOBREQUEST']._serialized_end=2828
+  _globals['_WATCHJOBRESPONSE']._serialized_start=2830
+  _globals['_WATCHJOBRESPONSE']._serialized_end=2901
+  _globals['_GETMESHREQUEST']._serialized_start=2903
+  _globals['_GETMESHREQUEST']._serialized_end=2932
+  _globals['_GETMESHRESPONSE']._serialized_start=2934
+  _globals['_GETMESHRESPONSE']._serialized_end=3037
+  _globals['_LISTMEMBERSREQUEST']._serialized_start=3040
+  _globals['_LISTMEMBERSREQUEST']._serialized_end=3277
+  _globals['_LISTMEMBERSREQUEST_LABELSENTRY']._serialized_start=1540
+  _globals['_LISTMEMBERSREQUEST_LABELSENTRY']._serialized_end=1585
+  _globals['_LISTMEMBERSRESPONSE']._serialized_start=3280
+  _globals['_LISTMEMBERSRESPONSE']._serialized_end=3415
+  _globals['_GETRANKREQUEST']._serialized_start=3417
+  _globals['_GETRANKREQUEST']._serialized_end=3474
+  _globals['_GETRANKRESPONSE']._serialized_start=3477
+  _globals['_GETRANKRESPONSE']._serialized_end=3698
+  _globals['_LISTEVENTSREQUEST']._serialized_start=3700
+  _globals['_LISTEVENTSREQUEST']._serialized_end=3747
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=3749
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=3828
+  _globals['_LISTGENERATIONSREQUEST']._serialized_start=3830
+  _globals['_LISTGENERATIONSREQUEST']._serialized_end=3867
+  _globals['_LISTGENERATIONSRESPONSE']._serialized_start=3869
+  _globals['_LISTGENERATIONSRESPONSE']._serialized_end=3963
+  _globals['_APPLYJOBREQUEST']._serialized_start=3965
+  _globals['_APPLYJOBREQUEST']._serialized_end=4053
+  _globals['_APPLYJOBRESPONSE']._serialized_start=4055
+  _globals['_APPLYJOBRESPONSE']._serialized_end=4117
+  _globals['_EVICTMEMBERSREQUEST']._serialized_start=4119
+  _globals['_EVICTMEMBERSREQUEST']._serialized_end=4200
+  _globals['_EVICTMEMBERSRESPONSE']._serialized_start=4202
+  _globals['_EVICTMEMBERSRESPONSE']._serialized_end=4224
+  _globals['_DRAINMEMBERSREQUEST']._serialized_start=4226
+  _globals['_DRAINMEMBERSREQUEST']._serialized_end=4307
+  _globals['_DRAINMEMBERSRESPONSE']._serialized_start=4309
+  _globals['_DRAINMEMBERSRESPONSE']._serialized_end=4349
+  _globals['_DELETEJOBREQUEST']._serialized_start=4351
+  _globals['_DELETEJOBREQUEST']._serialized_end=4412
+  _globals['_DELETEJOBRESPONSE']._serialized_start=4414
+  _globals['_DELETEJOBRESPONSE']._serialized_end=4433
+  _globals['_OPSSERVICE']._serialized_start=5084
+  _globals['_OPSSERVICE']._serialized_end=6025
 # @@protoc_insertion_point(module_scope)

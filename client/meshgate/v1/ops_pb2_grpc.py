@@ -6,7 +6,13 @@ from meshgate.v1 import ops_pb2 as meshgate_dot_v1_dot_ops__pb2
 
 
 class OpsServiceStub(object):
-    """Serves people and dashboards. No reply holds a communicator ID.
+    """Serves people, scripts and dashboards. Reading needs the viewer role for the job, and changing
+    it the admin role. Besides the errors that it lists, any RPC may end with:
+    UNAVAILABLE         the coordinator is stopping or standing by: try again, or try another.
+    UNAUTHENTICATED     no valid token.
+    PERMISSION_DENIED   the token lacks the role for that job, whether or not the job exists.
+    INVALID_ARGUMENT    a name is empty or not printable.
+    RESOURCE_EXHAUSTED  a name, a list or the message is past its limit.
     """
 
     def __init__(self, channel):
@@ -15,19 +21,166 @@ class OpsServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.ListJobs = channel.unary_unary(
+                '/meshgate.v1.OpsService/ListJobs',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.ListJobsResponse.FromString,
+                )
         self.GetJob = channel.unary_unary(
                 '/meshgate.v1.OpsService/GetJob',
                 request_serializer=meshgate_dot_v1_dot_ops__pb2.GetJobRequest.SerializeToString,
                 response_deserializer=meshgate_dot_v1_dot_ops__pb2.GetJobResponse.FromString,
                 )
+        self.WatchJob = channel.unary_stream(
+                '/meshgate.v1.OpsService/WatchJob',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.WatchJobRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.WatchJobResponse.FromString,
+                )
+        self.GetMesh = channel.unary_unary(
+                '/meshgate.v1.OpsService/GetMesh',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.GetMeshRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.GetMeshResponse.FromString,
+                )
+        self.ListMembers = channel.unary_unary(
+                '/meshgate.v1.OpsService/ListMembers',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.ListMembersRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.ListMembersResponse.FromString,
+                )
+        self.GetRank = channel.unary_unary(
+                '/meshgate.v1.OpsService/GetRank',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.GetRankRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.GetRankResponse.FromString,
+                )
+        self.ListEvents = channel.unary_unary(
+                '/meshgate.v1.OpsService/ListEvents',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.ListEventsResponse.FromString,
+                )
+        self.ListGenerations = channel.unary_unary(
+                '/meshgate.v1.OpsService/ListGenerations',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.ListGenerationsRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.ListGenerationsResponse.FromString,
+                )
+        self.ApplyJob = channel.unary_unary(
+                '/meshgate.v1.OpsService/ApplyJob',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.ApplyJobRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.ApplyJobResponse.FromString,
+                )
+        self.EvictMembers = channel.unary_unary(
+                '/meshgate.v1.OpsService/EvictMembers',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.EvictMembersRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.EvictMembersResponse.FromString,
+                )
+        self.DrainMembers = channel.unary_unary(
+                '/meshgate.v1.OpsService/DrainMembers',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.DrainMembersRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.DrainMembersResponse.FromString,
+                )
+        self.DeleteJob = channel.unary_unary(
+                '/meshgate.v1.OpsService/DeleteJob',
+                request_serializer=meshgate_dot_v1_dot_ops__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=meshgate_dot_v1_dot_ops__pb2.DeleteJobResponse.FromString,
+                )
 
 
 class OpsServiceServicer(object):
-    """Serves people and dashboards. No reply holds a communicator ID.
+    """Serves people, scripts and dashboards. Reading needs the viewer role for the job, and changing
+    it the admin role. Besides the errors that it lists, any RPC may end with:
+    UNAVAILABLE         the coordinator is stopping or standing by: try again, or try another.
+    UNAUTHENTICATED     no valid token.
+    PERMISSION_DENIED   the token lacks the role for that job, whether or not the job exists.
+    INVALID_ARGUMENT    a name is empty or not printable.
+    RESOURCE_EXHAUSTED  a name, a list or the message is past its limit.
     """
 
+    def ListJobs(self, request, context):
+        """Lists the jobs that the caller may see, by name. Errors: INVALID_ARGUMENT for a page token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetJob(self, request, context):
-        """Shows one job. Errors: NOT_FOUND.
+        """Shows a job, and what it waits for. Errors: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchJob(self, request, context):
+        """Sends the job's status now, and then the latest whenever it has changed. A slow reader skips
+        versions; nothing queues for it. Errors: NOT_FOUND, also when the job is deleted;
+        RESOURCE_EXHAUSTED for too many watchers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMesh(self, request, context):
+        """Shows every member and rank at once, in a few bytes for each member. Errors: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListMembers(self, request, context):
+        """Lists members by name, node-2 before node-10. Errors: NOT_FOUND; INVALID_ARGUMENT for a page
+        token or a state.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRank(self, request, context):
+        """Says who holds a rank in the latest generation, and who shares its groups. Errors: NOT_FOUND,
+        also if there is no such generation or rank; INVALID_ARGUMENT for an axis that the job lacks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """Lists the job's last 256 events, oldest first. Errors: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListGenerations(self, request, context):
+        """Lists the job's last 64 generations, oldest first. Errors: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ApplyJob(self, request, context):
+        """Creates a job or replaces its settings. Safe to repeat. Errors: INVALID_ARGUMENT for settings
+        or a model; FAILED_PRECONDITION, with the diff, if members depend on what would change;
+        RESOURCE_EXHAUSTED for too many jobs; UNAVAILABLE while the store cannot be written.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EvictMembers(self, request, context):
+        """Removes members now. If one holds ranks, that ends the generation. Errors: NOT_FOUND, and then
+        nothing has changed; UNAVAILABLE while the store cannot be written.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainMembers(self, request, context):
+        """Removes members once the job can do without them, or its generation ends anyway. Errors: as
+        for EvictMembers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Removes a job and its history, and dismisses its members. Errors: NOT_FOUND; UNAVAILABLE while
+        the store cannot be written.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -36,10 +189,65 @@ class OpsServiceServicer(object):
 
 def add_OpsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.ListJobsRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.ListJobsResponse.SerializeToString,
+            ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
                     request_deserializer=meshgate_dot_v1_dot_ops__pb2.GetJobRequest.FromString,
                     response_serializer=meshgate_dot_v1_dot_ops__pb2.GetJobResponse.SerializeToString,
+            ),
+            'WatchJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchJob,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.WatchJobRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.WatchJobResponse.SerializeToString,
+            ),
+            'GetMesh': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMesh,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.GetMeshRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.GetMeshResponse.SerializeToString,
+            ),
+            'ListMembers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListMembers,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.ListMembersRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.ListMembersResponse.SerializeToString,
+            ),
+            'GetRank': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRank,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.GetRankRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.GetRankResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.ListEventsRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'ListGenerations': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGenerations,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.ListGenerationsRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.ListGenerationsResponse.SerializeToString,
+            ),
+            'ApplyJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApplyJob,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.ApplyJobRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.ApplyJobResponse.SerializeToString,
+            ),
+            'EvictMembers': grpc.unary_unary_rpc_method_handler(
+                    servicer.EvictMembers,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.EvictMembersRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.EvictMembersResponse.SerializeToString,
+            ),
+            'DrainMembers': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainMembers,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.DrainMembersRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.DrainMembersResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=meshgate_dot_v1_dot_ops__pb2.DeleteJobRequest.FromString,
+                    response_serializer=meshgate_dot_v1_dot_ops__pb2.DeleteJobResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -49,8 +257,31 @@ def add_OpsServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OpsService(object):
-    """Serves people and dashboards. No reply holds a communicator ID.
+    """Serves people, scripts and dashboards. Reading needs the viewer role for the job, and changing
+    it the admin role. Besides the errors that it lists, any RPC may end with:
+    UNAVAILABLE         the coordinator is stopping or standing by: try again, or try another.
+    UNAUTHENTICATED     no valid token.
+    PERMISSION_DENIED   the token lacks the role for that job, whether or not the job exists.
+    INVALID_ARGUMENT    a name is empty or not printable.
+    RESOURCE_EXHAUSTED  a name, a list or the message is past its limit.
     """
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/ListJobs',
+            meshgate_dot_v1_dot_ops__pb2.ListJobsRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.ListJobsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
     def GetJob(request,
@@ -66,5 +297,175 @@ class OpsService(object):
         return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/GetJob',
             meshgate_dot_v1_dot_ops__pb2.GetJobRequest.SerializeToString,
             meshgate_dot_v1_dot_ops__pb2.GetJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/meshgate.v1.OpsService/WatchJob',
+            meshgate_dot_v1_dot_ops__pb2.WatchJobRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.WatchJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetMesh(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/GetMesh',
+            meshgate_dot_v1_dot_ops__pb2.GetMeshRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.GetMeshResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListMembers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/ListMembers',
+            meshgate_dot_v1_dot_ops__pb2.ListMembersRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.ListMembersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/GetRank',
+            meshgate_dot_v1_dot_ops__pb2.GetRankRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.GetRankResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/ListEvents',
+            meshgate_dot_v1_dot_ops__pb2.ListEventsRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.ListEventsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListGenerations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/ListGenerations',
+            meshgate_dot_v1_dot_ops__pb2.ListGenerationsRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.ListGenerationsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ApplyJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/ApplyJob',
+            meshgate_dot_v1_dot_ops__pb2.ApplyJobRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.ApplyJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def EvictMembers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/EvictMembers',
+            meshgate_dot_v1_dot_ops__pb2.EvictMembersRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.EvictMembersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DrainMembers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/DrainMembers',
+            meshgate_dot_v1_dot_ops__pb2.DrainMembersRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.DrainMembersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/meshgate.v1.OpsService/DeleteJob',
+            meshgate_dot_v1_dot_ops__pb2.DeleteJobRequest.SerializeToString,
+            meshgate_dot_v1_dot_ops__pb2.DeleteJobResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
