@@ -6,8 +6,8 @@ import socket
 import pytest
 
 import meshgate
-from meshgate import _background, _rank
-from tests.harness import PATIENCE, Coordinator, Process, in_thread, results
+from meshgate import _background, _member, _rank
+from tests.harness import PATIENCE, Coordinator, Process, in_thread, results, wait_for
 
 # Whoever runs the tests may be inside a job of their own.
 for name in list(os.environ):
@@ -88,3 +88,10 @@ def joiner(coordinator, job):
         _background.block_on(rank.close())
         _rank._unfinished.discard(rank)
     results(joiner.futures)
+
+
+@pytest.fixture
+def reports(caplog, monkeypatch):
+    """Waiting workers report often. `reports(text)` waits for a report with that text."""
+    monkeypatch.setattr(_member, "REPORT_EVERY", 0.05)
+    return lambda text: wait_for(lambda: text in caplog.text, f"a report with {text!r}")

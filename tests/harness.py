@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,8 @@ import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
+
+from meshgate.specs import ModelSpec, Module, Tensor
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -137,3 +140,15 @@ class Coordinator:
 
     def kill(self):
         self.process.kill()
+
+
+def toy_model(dtype="float32", layers=2, **settings):
+    """A spec that needs no framework."""
+    weight = Tensor("parameter", (4, 4), dtype, trainable=True)
+    children = {f"layer{i}": Module("Linear", children={"weight": weight}) for i in range(layers)}
+    return ModelSpec(Module("Toy", settings, children))
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
