@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import resource
 import signal
 import sys
+from typing import Any
 
 import click
 
@@ -16,6 +18,7 @@ try:
     import uvloop
 
     from meshgate_coordinator import logs
+    from meshgate_coordinator.access import AccessSettings
     from meshgate_coordinator.server import Coordinator, Settings, StartError
 except ModuleNotFoundError as missing:
     sys.exit(f"Error: {missing.name} is missing; install meshgate with its `coordinator` extra")
@@ -27,6 +30,14 @@ log = logging.getLogger("meshgate.coordinator")
 @click.version_option(package_name="meshgate")
 @click.option("--listen", default=Settings.listen, metavar="HOST:PORT", help="Port 0 picks one.")
 @click.option("--store", default=Settings.store, metavar="URL", help="Where jobs are kept.")
+@click.option("--server-cert", metavar="PATH", help="Serve TLS with this certificate.")
+@click.option("--server-key", metavar="PATH", help="The key to that certificate.")
+@click.option("--client-ca", metavar="PATH", help="Take only clients that this CA has signed.")
+@click.option("--tokens", metavar="PATH", help="Take only calls with a token from this file.")
+@click.option(
+    "--insecure", is_flag=True, help="Allow an address beyond loopback without TLS or tokens."
+)
+@click.option("--monitor", metavar="HOST:PORT", help="Serve probes and metrics here, by HTTP.")
 @click.option(
     "--keepalive",
     type=click.FloatRange(1, 3600),
@@ -46,19 +57,29 @@ log = logging.getLogger("meshgate.coordinator")
 def main(
     listen: str,
     store: str,
+    monitor: str | None,
     keepalive: float,
     keep_idle_jobs: float,
     nccl_library: str | None,
     flagcx_library: str | None,
     log_format: str,
     log_level: str,
+    **access: Any,
 ) -> None:
     """Run a meshgate coordinator. Each flag has a variable: --listen is MESHGATE_LISTEN."""
     logs.configure(log_format == "json", log_level)
     _tune_process()
     libraries = {"nccl": nccl_library, "flagcx": flagcx_library}
+    if empty := [name for name, path in access.items() if path == ""]:
+        # As from an unset shell variable, which must not turn a safeguard off.
+        raise click.UsageError(f"--{empty[0].replace('_', '-')} must not be empty")
+    if math.isnan(keepalive + keep_idle_jobs):
+        raise click.UsageError("a number of seconds must not be nan")
+    settings = Settings(
+        listen, store, keepalive, keep_idle_jobs, libraries, monitor, AccessSettings(**access)
+    )
     try:
-        uvloop.run(_serve(Settings(listen, store, keepalive, keep_idle_jobs, libraries)))
+        uvloop.run(_serve(settings))
     except StartError as error:
         raise click.ClickException(str(error)) from None
 

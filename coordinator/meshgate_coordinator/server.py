@@ -6,22 +6,27 @@ import asyncio
 import contextlib
 import gc
 import logging
+import re
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from meshgate._address import join_address, split_address
-from meshgate.v1 import coordinator_pb2_grpc, ops_pb2_grpc
+from meshgate.v1 import ops_pb2
+from meshgate_coordinator.access import Access, AccessSettings
 from meshgate_coordinator.core.registry import KEEP_IDLE_JOBS
 from meshgate_coordinator.engine import Engine, Observer
 from meshgate_coordinator.logs import EventLog
+from meshgate_coordinator.metrics import Metrics
+from meshgate_coordinator.monitor import Monitor
 from meshgate_coordinator.rpc.ops import OpsService
 from meshgate_coordinator.rpc.options import KEEPALIVE, server_options
-from meshgate_coordinator.rpc.services import CoordinatorService, Stage
+from meshgate_coordinator.rpc.services import Stage, service, session_service
 from meshgate_coordinator.store import format, open_store
 from meshgate_coordinator.store.base import DeposedError, Store, StoreError, StoreUnavailableError
 
@@ -29,6 +34,11 @@ log = logging.getLogger("meshgate.coordinator")
 
 SERVICES = ("meshgate.v1.CoordinatorService", "meshgate.v1.OpsService")
 _LAST_WRITE_SECONDS = 1.0
+_SAMPLE_EVERY = 0.5
+# An event loop that has not turned for this long is stuck, not busy.
+_STUCK_SECONDS = 60.0
+# A store that has found no fault yet may only not have looked.
+_SETTLE_SECONDS = 3.0
 
 
 class StartError(Exception):
@@ -42,6 +52,8 @@ class Settings:
     keepalive: float = KEEPALIVE
     keep_idle_jobs: float = KEEP_IDLE_JOBS
     libraries: Mapping[str, str | None] = field(default_factory=dict)
+    monitor: str | None = None
+    access: AccessSettings = field(default_factory=AccessSettings)
 
 
 class Coordinator:
@@ -52,20 +64,42 @@ class Coordinator:
         self.address = ""
         """Where it listens, once it does."""
         self._health = health.aio.HealthServicer()
+        self._sampled = self._store_failed = time.monotonic()
 
     async def run(self) -> None:
         """Until cancelled. Raises StartError."""
-        server = grpc.aio.server(options=server_options(self._settings.keepalive))
-        self._add_services(server)
-        self._listen(server)
-        await self._report_health(active=False)
-        await server.start()
-        try:
-            await self._take_turns(open_store(self._settings.store))
-        except (StoreError, StoreUnavailableError) as error:
-            raise StartError(f"cannot use the store {self._settings.store}: {error}") from None
-        finally:
-            await server.stop(grace=0.5)
+        settings = self._settings
+        async with contextlib.AsyncExitStack() as stack:
+            host, port, access = self._check_settings()
+            metrics = Metrics(self.stage, access)
+            self.observers.append(metrics)
+            self.stage.on_rejection = metrics.rejected
+            if settings.monitor:
+                stack.callback(self._start_monitor(settings.monitor, metrics).close)
+
+            server = grpc.aio.server(
+                handlers=self._services(), options=server_options(settings.keepalive)
+            )
+            with _listening(settings.listen):
+                address, tls = join_address(host, port), access.server_credentials()
+                port = (
+                    server.add_secure_port(address, tls)
+                    if tls
+                    else server.add_insecure_port(address)
+                )
+            self.address = join_address(host, port)
+            await self._report_health(active=False)
+            await server.start()
+            stack.push_async_callback(server.stop, grace=0.5)
+
+            try:
+                store = open_store(settings.store)
+                for chore in (access.follow_files(), self._sample_forever(metrics, store)):
+                    stack.callback(asyncio.create_task(chore).cancel)
+                await self._take_turns(store)
+            except (StoreError, StoreUnavailableError) as error:
+                message = f"cannot use the store {settings.store}: {error}"
+                raise StartError(_without_passwords(message)) from None
 
     async def _take_turns(self, store: Store) -> None:
         try:
@@ -107,29 +141,73 @@ class Coordinator:
             await asyncio.wait(ends)
             await self._report_health(active=False)
 
-    def _add_services(self, server: grpc.aio.Server) -> None:
-        coordinator_pb2_grpc.add_CoordinatorServiceServicer_to_server(
-            CoordinatorService(self.stage), server
-        )
-        ops_pb2_grpc.add_OpsServiceServicer_to_server(OpsService(self.stage), server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection(
-            (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
-        )
-
-    def _listen(self, server: grpc.aio.Server) -> None:
-        listen = self._settings.listen
+    def _check_settings(self) -> tuple[str, int, Access]:
+        with _listening(self._settings.listen):
+            host, port = split_address(self._settings.listen)
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         try:
-            host, port = split_address(listen)
+            self._settings.access.check(str(address[0]) for *_, address in found)
+            access = Access(self._settings.access, self.stage)
+        except ValueError as error:
+            raise StartError(str(error)) from None
+        with _listening(self._settings.listen):
             # gRPC would only say that it failed, and would settle for some of a name's addresses.
-            for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            for family, *_, address in found:
                 socket.create_server(address, family=family).close()
-            self.address = join_address(host, server.add_insecure_port(join_address(host, port)))
-        except (OSError, ValueError, RuntimeError) as error:
-            why = str(getattr(error, "strerror", None) or error).split(" (while")[0]
-            raise StartError(f"cannot listen on {listen}: {why}") from None
+        return host, port, access
+
+    def _services(self) -> list[grpc.GenericRpcHandler]:
+        mirror = reflection.aio.ReflectionServicer(  # type: ignore[attr-defined]
+            (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        )
+        stage, ops = self.stage, ops_pb2.DESCRIPTOR.services_by_name["OpsService"]
+        return [
+            session_service(stage),
+            service(stage, ops, OpsService(stage)),
+            service(stage, health_pb2.DESCRIPTOR.services_by_name["Health"], self._health, True),
+            service(
+                stage, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], mirror, True
+            ),
+        ]
+
+    def _start_monitor(self, address: str, metrics: Metrics) -> Monitor:
+        def is_active() -> bool:
+            return self.stage.engine is not None
+
+        probes = {
+            "/livez": lambda: time.monotonic() - self._sampled < _STUCK_SECONDS,
+            "/readyz": lambda: is_active() or self._sampled - self._store_failed > _SETTLE_SECONDS,
+            "/activez": is_active,
+        }
+        with _listening(address):
+            host, port = split_address(address)
+            monitor = Monitor(host, port, metrics.registry, probes)
+        log.info("probes and metrics are at http://%s", join_address(host, monitor.server_port))
+        return monitor
+
+    async def _sample_forever(self, metrics: Metrics, store: Store) -> None:
+        while True:
+            engine, now = self.stage.engine, time.monotonic()
+            if trouble := engine.store_trouble if engine else store.trouble():
+                self._store_failed = now
+            self._sampled = now
+            metrics.sample(store_works=not trouble)
+            await asyncio.sleep(_SAMPLE_EVERY)
 
     async def _report_health(self, active: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for service in ("", *SERVICES):
-            await self._health.set(service, statuses.SERVING if active else statuses.NOT_SERVING)
+        for name in ("", *SERVICES):
+            await self._health.set(name, statuses.SERVING if active else statuses.NOT_SERVING)
+
+
+@contextlib.contextmanager
+def _listening(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        why = str(getattr(error, "strerror", None) or error).split(" (while")[0]
+        raise StartError(f"cannot listen on {address}: {why}") from None
+
+
+def _without_passwords(text: str) -> str:
+    return re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]*", "***", text)

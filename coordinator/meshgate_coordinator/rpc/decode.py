@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+from collections.abc import Sequence
 from types import MappingProxyType
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from meshgate import _limits as limits
 from meshgate import _readers as read
@@ -16,20 +21,48 @@ from meshgate.collectives import Collective
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import job_pb2
 from meshgate_coordinator.core import messages as m
-from meshgate_coordinator.core.problems import rejection
+from meshgate_coordinator.core.problems import Kind, RejectedError, rejection
+
+M = TypeVar("M", bound=Message)
 
 _CACHED_SPEC_BYTES = 4096
+_LONGEST_ERROR = 1000
+# A dying rank may print its environment, or its ID. Its last words go to logs and to viewers.
+_SECRET = re.compile(r"mg_[\w-]{40,}|[0-9a-fA-F]{128,}")
+
+
+def parse(kind: type[M], data: bytes, largest: int = limits.MESSAGE_BYTES) -> M:
+    """Raises RejectedError."""
+    try:
+        at_most(len(data), largest, "the size of the message")
+        return kind.FromString(data)
+    except ValueError as error:
+        raise rejection(error) from None
+    except DecodeError:
+        message = f"the message is not a {kind.DESCRIPTOR.full_name}"
+        raise RejectedError(Kind.INVALID_REQUEST, message) from None
+
+
+def batch(data: bytes) -> Sequence[pb.MemberMessage]:
+    """Raises RejectedError."""
+    messages = parse(pb.SessionRequest, data).messages
+    if (count := len(messages)) > limits.BATCH:
+        del messages  # The traceback would keep them.
+        message = f"a batch has {count:,} messages, and the limit is {limits.BATCH:,}"
+        raise RejectedError(Kind.LIMIT_EXCEEDED, message)
+    return messages
 
 
 def hello(incarnation: str, message: pb.Hello, now: float) -> m.Hello:
     """Raises RejectedError."""
     try:
+        at_most(message.ByteSize(), limits.HELLO_BYTES, "the size of its settings and labels")
         if not (math.isfinite(message.age) and message.age >= 0):
             raise ValueError(f"age must be a number of seconds, not {message.age}")
         profile = m.Profile(
             checked_name(message.name, "the member's name"),
             checked_name(incarnation, "the incarnation"),
-            now - message.age,
+            max(0.0, now - message.age),
             message.rank if message.HasField("rank") else None,
             _digest(message.model),
             message.admit_later and not message.model,
@@ -47,15 +80,22 @@ def hello(incarnation: str, message: pb.Hello, now: float) -> m.Hello:
             message.rejoin,
         )
     except (TypeError, ValueError) as error:
-        raise rejection(error, "the coordinator refused this join: ") from None
+        raise _brief(error, "the coordinator refused this join: ") from None
 
 
 def call(message: pb.Call) -> m.Call:
     """Raises RejectedError."""
     try:
+        at_most(message.ByteSize(), limits.CALL_BYTES, "the size of the call")
         return m.Call(message.id, message.generation, message.rank, _request(message))
     except (TypeError, ValueError) as error:
-        raise rejection(error) from None
+        raise _brief(error) from None
+
+
+def _brief(error: Exception, about: str = "") -> RejectedError:
+    """An error may quote all that was sent, and the reply may lie unread."""
+    problem = rejection(error, about).problem
+    return RejectedError(problem.kind, problem.message[:_LONGEST_ERROR])
 
 
 def _joiners_settings(message: job_pb2.JobSpec) -> Stated:
@@ -122,7 +162,8 @@ def _communicator(message: pb.Communicator) -> tuple[tuple[str, ...], str]:
 
 
 def _failure(message: pb.Failure) -> m.Failure:
-    detail = printable(message.detail[-limits.FAILURE_TEXT :].expandtabs(4).strip())
+    detail = _SECRET.sub("[hidden]", message.detail[-4 * limits.FAILURE_TEXT :])
+    detail = printable(detail[-limits.FAILURE_TEXT :].expandtabs(4).strip())
     return m.Failure(detail, message.exit_code if message.HasField("exit_code") else None)
 
 

@@ -1,61 +1,164 @@
-"""The servicers. They serve whichever engine is active, and say so when none is."""
+"""The way in for every call: who makes it, which engine serves it, and what ends it early."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
 
+from meshgate import _limits as limits
+from meshgate.v1 import coordinator_pb2
 from meshgate_coordinator.core.problems import Kind, Problem, RejectedError
 from meshgate_coordinator.engine import Engine
-from meshgate_coordinator.rpc import encode
-from meshgate_coordinator.rpc.auth import ANYONE, Caller
+from meshgate_coordinator.rpc import decode, encode
+from meshgate_coordinator.rpc.auth import ANYONE, Caller, Unidentified
+from meshgate_coordinator.rpc.auth_tokens import Grant, Tokens
+from meshgate_coordinator.rpc.backlog import Backlog
 from meshgate_coordinator.rpc.session import Session
 
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _STANDING_BY = Problem(Kind.UNAVAILABLE, "this coordinator is standing by, starting or stopping")
+# Not a denial: the client may have a new token by now, and is judged afresh when it reconnects.
+_TOKEN_CHANGED = Problem(Kind.UNAVAILABLE, "this call's token was withdrawn or changed")
+_STRANGER = Caller("no token", None, ())
 
 
 class Stage:
-    """Holds the engine while this coordinator is the active one."""
+    """Holds the engine while this coordinator is the active one, and the calls that are open."""
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self.streams: set[asyncio.Task[Any]] = set()
+        self.backlog = Backlog()
+        self.on_rejection: Callable[[Kind], None] = lambda kind: None
+        self._tokens: Tokens | None = None
+        self._calls: dict[Caller, set[asyncio.Task[Any]]] = {}
+        self._endings: dict[asyncio.Task[Any], Problem] = {}
+
+    @property
+    def open_calls(self) -> int:
+        return sum(map(len, self._calls.values()))
 
     def caller(self, context: Context) -> Caller:
         """Raises RejectedError if the call carries no known token."""
-        return ANYONE
+        if not self._tokens:
+            return ANYONE
+        metadata: Any = context.invocation_metadata()
+        return self._tokens.identify(dict(metadata).get("authorization"))
 
     def require_engine(self) -> Engine:
         if self.engine is None:
             raise RejectedError.of(_STANDING_BY)
         return self.engine
 
+    def grant(self, grants: list[Grant]) -> None:
+        """From now on only these tokens count. Calls that rested on any others end."""
+        self._tokens = self._tokens or Tokens()
+        self._end(self._tokens.replace(grants), _TOKEN_CHANGED)
+
     def clear(self) -> None:
-        """Lets go of every stream, so that its members look for the active coordinator."""
-        self.engine = None
-        for task in self.streams:
-            task.cancel()
+        """Lets go of every call, so that its client looks for the active coordinator."""
+        self.backlog.close()
+        self.engine, self.backlog = None, Backlog()
+        self._end(self._calls.keys() - {_STRANGER}, _STANDING_BY)
 
-
-class CoordinatorService:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-
-    async def Session(self, _requests: object, context: Context) -> None:
-        engine, task = self._stage.engine, asyncio.current_task()
+    async def serve(
+        self, context: Context, work: Callable[[Caller], Awaitable[T]], public: bool = False
+    ) -> T:
+        """Runs one call. A RejectedError from it becomes its status."""
+        task, caller = asyncio.current_task(), None
         assert task
-        if engine is None:
-            await encode.abort(context, _STANDING_BY)
-        self._stage.streams.add(task)
         try:
-            await Session(engine, context, authorize=lambda job: None).run()
+            caller = _STRANGER if public else self.caller(context)
+            calls = self._calls.setdefault(caller, set())
+            if len(calls) >= (limit := limits.PUBLIC_CALLS if public else limits.CALLS_PER_TOKEN):
+                message = f'{limit:,} calls are open as "{caller.name}", the limit'
+                raise RejectedError(Kind.LIMIT_EXCEEDED, message)
+            calls.add(task)
+            return await work(caller)
+        except RejectedError as rejected:
+            problem = rejected.problem
+            self.on_rejection(problem.kind)
         except asyncio.CancelledError:
-            if self._stage.engine is engine:
+            if task not in self._endings:
                 raise
-            await encode.abort(context, _STANDING_BY)
+            problem = self._endings[task]
         finally:
-            self._stage.streams.discard(task)
+            self._endings.pop(task, None)
+            if caller in self._calls:
+                self._calls[caller].discard(task)
+                if not self._calls[caller]:
+                    del self._calls[caller]
+        status = grpc.StatusCode.UNAUTHENTICATED if isinstance(problem, Unidentified) else None
+        return await encode.abort(context, problem, status)
+
+    def _end(self, callers: Iterable[Caller], problem: Problem) -> None:
+        for caller in callers:
+            for task in self._calls.get(caller, ()):
+                self._endings[task] = problem
+                task.cancel()
+
+
+def session_service(stage: Stage) -> grpc.GenericRpcHandler:
+    async def handle(_requests: object, context: Context) -> None:
+        await stage.serve(
+            context,
+            lambda caller: Session(stage.require_engine(), stage.backlog, context, caller).run(),
+        )
+
+    session = grpc.stream_stream_rpc_method_handler(handle, response_serializer=_serialized)
+    name = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"].full_name
+    return grpc.method_handlers_generic_handler(name, {"Session": session})
+
+
+def service(
+    stage: Stage, descriptor: ServiceDescriptor, servicer: object, public: bool = False
+) -> grpc.GenericRpcHandler:
+    """Unlike the generated code, it parses nothing for a stranger, and names a bad message."""
+    methods = {
+        m.name: _method(stage, m, getattr(servicer, m.name), public) for m in descriptor.methods
+    }
+    return grpc.method_handlers_generic_handler(descriptor.full_name, methods)
+
+
+def _method(
+    stage: Stage, method: MethodDescriptor, answer: Callable[[Any, Context], Any], public: bool
+) -> grpc.RpcMethodHandler[Any, Any]:
+    request_type, streams_in = GetMessageClass(method.input_type), method.client_streaming
+    largest = limits.PUBLIC_MESSAGE_BYTES if public else limits.MESSAGE_BYTES
+
+    def parse(data: bytes) -> Any:
+        return decode.parse(request_type, data, largest)
+
+    async def handle(data: Any, context: Context) -> Any:
+        async def work(_: Caller) -> Any:
+            result = answer(
+                (parse(one) async for one in data) if streams_in else parse(data), context
+            )
+            if not inspect.isasyncgen(result):
+                return await result
+            try:
+                async for reply in result:
+                    await context.write(reply)
+            finally:
+                await result.aclose()
+            return None
+
+        return await stage.serve(context, work, public)
+
+    shape = "_".join("stream" if s else "unary" for s in (streams_in, method.server_streaming))
+    make = getattr(grpc, f"{shape}_rpc_method_handler")
+    handler: grpc.RpcMethodHandler[Any, Any] = make(handle, response_serializer=_serialized)
+    return handler
+
+
+def _serialized(message: Any) -> bytes:
+    data: bytes = message.SerializeToString()
+    return data

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -18,10 +19,16 @@ from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.core.problems import Kind, RejectedError
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.rpc import decode, encode
+from meshgate_coordinator.rpc.auth import Caller, Role
+from meshgate_coordinator.rpc.backlog import Backlog
 
 Preparation = Callable[[], Awaitable[None]]
 
 _BATCH = 128
+# One stream's batch gives way to the others after this long.
+_TURN_SECONDS = 0.01
+# Even an empty message takes memory.
+_HOLDING_BYTES = 256
 
 
 class Session:
@@ -32,60 +39,98 @@ class Session:
     def __init__(
         self,
         engine: Engine,
+        backlog: Backlog,
         context: grpc.aio.ServicerContext[Any, Any],
-        authorize: Callable[[str], None],
+        caller: Caller,
     ) -> None:
-        """`authorize` is given each job's name, and may raise RejectedError to end the stream."""
         self._engine = engine
         self._registry = engine.registry
+        self._backlog = backlog
         self._context = context
-        self._authorize = authorize
+        self._caller = caller
+        self._hello_bytes: dict[m.Link, int] = {}
+        self._all_hello_bytes = 0
         self._links: dict[str, m.Link] = {}
-        self._held: dict[m.Link, deque[pb.MemberMessage]] = {}
+        # As bytes: a parsed message would keep its whole batch in memory.
+        self._held: dict[m.Link, deque[bytes]] = {}
         self._held_bytes = 0
-        self._uploads: dict[tuple[m.Link, str], asyncio.Future[bytes]] = {}
+        self._uploads: dict[m.Link, dict[str, asyncio.Future[bytes]]] = {}
         self._outbox: list[tuple[str, m.Notice]] = []
         self._writing = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._is_overdue = False
 
     async def run(self) -> None:
+        """Raises RejectedError."""
+        self._caller.require(Role.WORKER)
+        timer = asyncio.get_running_loop().call_later(
+            limits.HELLO_SECONDS, self._end_silence, asyncio.current_task()
+        )
         try:
-            while isinstance(request := await self._context.read(), pb.SessionRequest):
-                if len(request.messages) > limits.BATCH:
-                    raise RejectedError(Kind.LIMIT_EXCEEDED, "too many messages in one batch")
-                for message in request.messages:
-                    self._receive(message)
-                self._engine.poke()
-                if len(self._outbox) > limits.UNREAD_REPLIES:
-                    raise RejectedError(Kind.LIMIT_EXCEEDED, "too many replies are unread")
-        except RejectedError as rejected:
-            await encode.abort(self._context, rejected.problem)
+            while await self._take(await self._context.read()):
+                pass
+        except asyncio.CancelledError:
+            if not self._is_overdue:
+                raise
+            # Worth another try: the Hello may have been stuck in a queue.
+            message = f"no Hello came within {limits.HELLO_SECONDS} s"
+            raise RejectedError(Kind.UNAVAILABLE, message) from None
         finally:
             self._closed = True
+            timer.cancel()
             for task in self._tasks:
                 task.cancel()
             for link in self._links.values():
                 self._registry.closed(link, self._engine.now())
+            self._outbox.clear()
             self._engine.poke()
 
     def deliver(self, incarnation: str, notice: m.Notice) -> None:
+        self._backlog.messages = 0
+        self._send(incarnation, notice)
+
+    def _send(self, incarnation: str, notice: m.Notice) -> None:
         if not self._closed:
             self._outbox.append((incarnation, notice))
             if not self._writing:
                 self._writing = True
                 self._spawn(self._write())
 
+    def _end_silence(self, stream: asyncio.Task[Any] | None) -> None:
+        if stream and not self._links:
+            self._is_overdue = stream.cancel()
+
+    async def _take(self, data: object) -> bool:
+        """False at the end of the stream."""
+        if not isinstance(data, bytes):
+            return False
+        if self._backlog.is_full:
+            await self._backlog.drain(self._engine)
+        messages = decode.batch(data)
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        for message in messages:
+            if time.monotonic() > turn_ends:
+                self._engine.poke()
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _TURN_SECONDS
+            self._receive(message)
+        self._engine.poke()
+        if len(self._outbox) > limits.UNREAD_REPLIES:
+            raise _past_limit("replies that are unread", limits.UNREAD_REPLIES)
+        return True
+
     def _receive(self, message: pb.MemberMessage) -> None:
         body, link = message.WhichOneof("body"), self._links.get(message.incarnation)
         if body == "hello":
-            self._authorize(message.hello.job)
+            self._caller.require(Role.WORKER, message.hello.job)
             link = link or self._new_link(message.incarnation)
+            self._count_hello(link, message.hello.ByteSize())
         if not link or not body:
             raise RejectedError(Kind.INVALID_REQUEST, "a member must start with a Hello")
 
         if body == "upload":
-            wanted = self._uploads.get((link, message.upload.digest))
+            wanted = self._uploads.get(link, {}).get(message.upload.digest)
             if wanted and not wanted.done():
                 wanted.set_result(message.upload.body)
         elif link in self._held:
@@ -95,32 +140,40 @@ class Session:
             self._spawn(self._catch_up(link, preparation))
 
     def _new_link(self, incarnation: str) -> m.Link:
-        if len(incarnation) > limits.NAME or len(self._links) >= limits.MEMBERS_PER_STREAM:
-            raise RejectedError(Kind.LIMIT_EXCEEDED, "too many members, or too long an incarnation")
+        if len(incarnation) > limits.NAME:
+            raise _past_limit("characters in an incarnation", limits.NAME)
+        if len(self._links) >= limits.MEMBERS_PER_STREAM:
+            raise _past_limit("members", limits.MEMBERS_PER_STREAM)
         link = self._links[incarnation] = m.Link(self, incarnation)
         return link
 
+    def _count_hello(self, link: m.Link, size: int) -> None:
+        """The core keeps each member's latest."""
+        self._all_hello_bytes += size - self._hello_bytes.get(link, 0)
+        self._hello_bytes[link] = size
+        if self._all_hello_bytes > limits.MESSAGE_BYTES:
+            raise _past_limit("bytes of Hellos", limits.MESSAGE_BYTES)
+
     def _hold(self, link: m.Link, message: pb.MemberMessage) -> None:
-        self._held.setdefault(link, deque()).append(message)
-        self._held_bytes += _weight(message)
+        self._held.setdefault(link, deque()).append(data := message.SerializeToString())
+        self._held_bytes += len(data) + _HOLDING_BYTES
         if self._held_bytes > limits.MESSAGE_BYTES:
-            raise RejectedError(Kind.LIMIT_EXCEEDED, "too much waits for a model spec's upload")
+            raise _past_limit("bytes waiting for a model spec's upload", limits.MESSAGE_BYTES)
 
     async def _catch_up(self, link: m.Link, preparation: Preparation | None) -> None:
         held = self._held[link]
         while held:
             try:
-                if preparation:
-                    await preparation()
-                preparation = self._handle(link, held[0])
+                await (preparation() if preparation else asyncio.sleep(0))
+                preparation = self._handle(link, pb.MemberMessage.FromString(held[0]))
             except RejectedError as rejected:
                 preparation = None
-                self._reject(link, held[0], rejected)
+                self._reject(link, pb.MemberMessage.FromString(held[0]), rejected)
             if not preparation:
-                self._held_bytes -= _weight(held.popleft())
+                self._uploads.pop(link, None)
+                self._held_bytes -= len(held.popleft()) + _HOLDING_BYTES
                 self._engine.poke()
         del self._held[link]
-        self._uploads = {key: body for key, body in self._uploads.items() if key[0] != link}
 
     def _handle(self, link: m.Link, message: pb.MemberMessage) -> Preparation | None:
         """Deals with the message, or returns what must be done before it is offered again."""
@@ -132,6 +185,7 @@ class Session:
                     spec, pin = registry.likely_spec(hello), hello.stated.get("pinned_model", "")
                     if preparation := self._preparation(link, spec, hello.profile.model, pin):
                         return preparation
+                    self._backlog.messages += 1
                     registry.hello(link, hello, now)
                 case "call":
                     return self._handle_call(link, decode.call(message.call), now)
@@ -147,7 +201,7 @@ class Session:
     def _handle_call(self, link: m.Link, call: m.Call, now: float) -> Preparation | None:
         if isinstance(call.request, m.Explain) and (trouble := self._engine.store_trouble):
             # Every other reply is stuck behind the write that fails.
-            self.deliver(link.incarnation, m.Reply(call.id, m.Explanation(trouble)))
+            self._send(link.incarnation, m.Reply(call.id, m.Explanation(trouble)))
             return None
         if (
             isinstance(call.request, m.Admit)
@@ -155,6 +209,7 @@ class Session:
             and (preparation := self._preparation(link, spec, call.request.model))
         ):
             return preparation
+        self._backlog.messages += 1
         self._registry.call(link, call, now)
         return None
 
@@ -173,17 +228,18 @@ class Session:
         return None
 
     def _upload(self, link: m.Link, digest: str) -> asyncio.Future[bytes]:
-        if (link, digest) not in self._uploads:
-            self._uploads[link, digest] = asyncio.get_running_loop().create_future()
-            self.deliver(link.incarnation, m.ModelWanted(digest))
-        return self._uploads[link, digest]
+        uploads = self._uploads.setdefault(link, {})
+        if digest not in uploads:
+            uploads[digest] = asyncio.get_running_loop().create_future()
+            self._send(link.incarnation, m.ModelWanted(digest))
+        return uploads[digest]
 
     def _reject(self, link: m.Link, message: pb.MemberMessage, rejected: RejectedError) -> None:
         if message.HasField("call"):
-            self.deliver(link.incarnation, m.Reply(message.call.id, rejected.problem))
+            self._send(link.incarnation, m.Reply(message.call.id, rejected.problem))
         else:
             self._registry.closed(link, self._engine.now())
-            self.deliver(link.incarnation, m.Dismissal(rejected.problem))
+            self._send(link.incarnation, m.Dismissal(rejected.problem))
 
     async def _write(self) -> None:
         while self._outbox:
@@ -206,5 +262,5 @@ class Session:
         task.add_done_callback(self._tasks.discard)
 
 
-def _weight(message: pb.MemberMessage) -> int:
-    return message.ByteSize() + 256  # Even an empty message takes memory.
+def _past_limit(what: str, limit: int) -> RejectedError:
+    return RejectedError(Kind.LIMIT_EXCEEDED, f"this stream is past the limit of {limit:,} {what}")
