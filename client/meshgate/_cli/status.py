@@ -1,28 +1,143 @@
-"""`meshgate status`."""
+"""`meshgate status`: a job, its members, or one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
 
 import click
-import grpc
-from google.protobuf.json_format import MessageToJson
 
-from meshgate._channel import Endpoint, exception_from
+from meshgate import _readers as read
+from meshgate._cli import _output as out
+from meshgate._errors import InvalidRequestError
+from meshgate._names import counted, fold_numbers
 from meshgate._wire import text_of
-from meshgate.v1 import ops_pb2, ops_pb2_grpc
+from meshgate.ops import Client, ranks, to_dict
+from meshgate.v1 import ops_pb2 as pb
+
+_STATES = {out.state_of(pb.Member(state=state)): state for state in pb.MemberState.values()[1:]}
 
 
 @click.command()
 @click.argument("job")
-@click.option("--coordinator", metavar="HOST:PORT")
-@click.option("--json", "as_json", is_flag=True)
-def status(job: str, coordinator: str | None, as_json: bool) -> None:
+@click.option("--members", is_flag=True, help="List the members, one a line.")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice(list(_STATES)),
+    multiple=True,
+    help="List only the members in this state. May be repeated.",
+)
+@click.option("--labels", metavar="KEY=VALUE,...", help="List only the members with these labels.")
+@click.option("--rank", type=click.IntRange(min=0), help="Show a rank's holder and its groups.")
+@out.json_option
+@out.with_client
+def status(
+    client: Client,
+    job: str,
+    members: bool,
+    states: tuple[str, ...],
+    labels: str | None,
+    rank: int | None,
+    as_json: bool,
+) -> None:
     """Show a job, and what it is waiting for."""
-    endpoint = Endpoint.read(coordinator)
-    with endpoint.channel(address := endpoint.addresses[0]) as channel:
+    members = members or bool(states) or labels is not None
+    if members and rank is not None:
+        raise click.UsageError("--rank cannot be combined with a list of members")
+    if rank is not None:
+        _show_rank(client.rank(job, rank), as_json)
+    elif members:
         try:
-            reply = ops_pb2_grpc.OpsServiceStub(channel).GetJob(ops_pb2.GetJobRequest(job=job), 10)
-            reply = reply.status
-        except grpc.RpcError as error:
-            raise exception_from(error, address) from None
-    if as_json:
-        click.echo(MessageToJson(reply, preserving_proto_field_name=True))
+            wanted = read.named("--labels", read.labels, labels or "")
+        except ValueError as error:
+            raise InvalidRequestError(str(error)) from None
+        found = client.members(job, states=[_STATES[state] for state in states], labels=wanted)
+        _show_members(found, as_json)
     else:
-        click.echo("\n".join([reply.reason, *map(text_of, reply.refusals)]))
+        reply = client.status(job)
+        if as_json:
+            out.say_json({**to_dict(reply.status), "now": reply.now})
+        else:
+            out.say(report(reply.status, reply.now))
+
+
+def report(status: pb.JobStatus, now: float) -> str:
+    head = f"{status.job}: {out.state_of(status)} for {out.duration(now - status.since)}"
+    lines = [head, out.hanging(status.reason)]
+    if status.members:
+        rows = ((out.state_of(one), one.count, one.names) for one in status.members)
+        lines += ["", out.table(rows, "MEMBERS", "COUNT", "NAMES")]
+    if notes := [f"{label}: {out.hanging(text)}" for label, text in _notes(status, now) if text]:
+        lines += ["", *notes]
+    return "\n".join(lines)
+
+
+def _notes(status: pb.JobStatus, now: float) -> Iterator[tuple[str, str]]:
+    if status.store_trouble:
+        yield "Warning", f"{status.store_trouble}; a restart may undo some of what is shown"
+    for warning in status.warnings:
+        yield "Warning", warning
+    for refusal in status.refusals:
+        yield "Refused", text_of(refusal)
+    for wait in status.waits:
+        text = f"{wait.title}, for {out.duration(now - wait.since)}"
+        yield "Waiting", text + (f", held up by {wait.missing}" if wait.missing else "")
+    if status.waits_omitted:
+        yield "Waiting", f"and {status.waits_omitted} more"
+    if status.HasField("steps"):
+        yield "Steps", " to ".join(map(str, sorted({status.steps.lowest, status.steps.highest})))
+    yield "Straggling", status.stragglers
+    yield "Not yet admitted", status.unadmitted
+    yield "Model unchecked", status.unchecked
+    yield "Draining", status.draining
+    if status.HasField("last_ended") and status.state != pb.JOB_STATE_FINISHED:
+        ago = out.duration(now - status.last_ended.ended_at)
+        yield "Last end", f"{ago} ago, {text_of(status.last_ended.end)}"
+
+
+def _show_members(reply: pb.ListMembersResponse, as_json: bool) -> None:
+    if as_json:
+        return out.say_json(reply)
+    out.warn_of(reply.store_trouble)
+    rows = [
+        (
+            member.name,
+            out.state_of(member),
+            fold_numbers(range(member.first_rank, member.first_rank + member.rank_count)) or "-",
+            member.step if member.HasField("step") else "-",
+            member.host or "-",
+            ",".join(f"{key}={value}" for key, value in sorted(member.labels.items())) or "-",
+            "; ".join(_member_notes(member, reply.now)),
+        )
+        for member in reply.members
+    ]
+    headers = ("MEMBER", "STATE", "RANKS", "STEP", "HOST", "LABELS", "NOTES")
+    return out.say(out.table(rows, *headers) if rows else "no such members")
+
+
+def _member_notes(member: pb.Member, now: float) -> Iterator[str]:
+    if member.HasField("disconnected_at"):
+        yield f"for {out.duration(now - member.disconnected_at)}"
+    if member.draining:
+        yield "draining"
+    if member.reason:
+        yield member.reason.partition("\n")[0]
+    elif member.failures:
+        yield f"has lately ended {counted(member.failures, 'generation')}"
+
+
+def _show_rank(reply: pb.GetRankResponse, as_json: bool) -> None:
+    if as_json:
+        return out.say_json(reply)
+    out.warn_of(reply.store_trouble)
+    member = reply.member
+    head = f"rank {reply.rank} of generation {reply.generation}: {member.name}"
+    facts = [out.state_of(member), *([f"on {member.host}"] if member.host else [])]
+    if reply.HasField("step"):
+        facts.append(f"at step {reply.step}")
+    rows = (
+        (at.axis, at.index, fold_numbers(ranks(group.ranks)), group.members)
+        for at, group in zip(reply.coordinates, reply.groups, strict=True)
+    )
+    groups = out.table(rows, "AXIS", "INDEX", "GROUP", "MEMBERS")
+    return out.say(f"{head}, {', '.join(facts)}\n\n{groups}")

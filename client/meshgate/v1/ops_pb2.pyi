@@ -214,7 +214,7 @@ class JobSummary(google.protobuf.message.Message):
     created_at: builtins.float
     """When it was created."""
     since: builtins.float
-    """When it last formed, lost its generation or lost its last member; or else `created_at`."""
+    """When its generation formed, when it began to wait for one, or when its last member went."""
     @property
     def topology(self) -> meshgate.v1.job_pb2.Topology:
         """That of the running generation, or else as stated."""

@@ -109,8 +109,8 @@ class OpsServiceServicer(object):
 
     def WatchJob(self, request, context):
         """Sends the job's status now, and then the latest whenever it has changed. A slow reader skips
-        versions; nothing queues for it. Errors: NOT_FOUND, also when the job is deleted;
-        RESOURCE_EXHAUSTED for too many watchers.
+        versions: nothing queues for it beyond the transport's window. Errors: NOT_FOUND, also when the
+        job is deleted; RESOURCE_EXHAUSTED for too many watchers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

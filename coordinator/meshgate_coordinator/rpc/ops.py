@@ -1,33 +1,265 @@
-"""The ops service."""
+"""The ops service. ops.proto is its contract.
+
+A query reads the core, waits until what it read is stored, and then replies. A change is made in
+the core and acknowledged once it is stored.
+"""
 
 from __future__ import annotations
 
-from meshgate._wire import encode_settings
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
+
+from meshgate import _limits as limits
+from meshgate._names import fold_names
+from meshgate._wire import decode_settings
 from meshgate.v1 import ops_pb2 as pb
-from meshgate.v1 import ops_pb2_grpc
-from meshgate_coordinator.core import forming
-from meshgate_coordinator.core.problems import RejectedError
-from meshgate_coordinator.rpc import encode
+from meshgate_coordinator.core.charter import Charter
+from meshgate_coordinator.core.problems import Kind, RejectedError, rejection
+from meshgate_coordinator.core.records import DrainingRecord
+from meshgate_coordinator.engine import Engine
+from meshgate_coordinator.rpc import encode, ops_ranks, ops_status
+from meshgate_coordinator.rpc.auth import Role
+from meshgate_coordinator.rpc.ops_members import Census, page_of
+from meshgate_coordinator.rpc.ops_viewer import Viewer, find_job, stored
 from meshgate_coordinator.rpc.services import Context, Stage
 
+T = TypeVar("T")
 
-class OpsService(ops_pb2_grpc.OpsServiceServicer):
+WATCHERS = 4096
+WATCHERS_PER_JOB = 256
+
+_NO_LONGER_ACTIVE = RejectedError(Kind.UNAVAILABLE, "this coordinator is no longer the active one")
+
+
+class OpsService:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
+        self._engine: Engine | None = None
+        self._viewers: dict[str, Viewer] = {}
+        self._watchers = 0
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+        async with self._serving(context, Role.VIEWER, None) as engine:
+            caller, jobs = self._stage.caller(context), engine.registry.jobs
+            visible = (name for name in jobs if caller.may(Role.VIEWER, name))
+            names, token = page_of(visible, request.page_size, _token(request.page_token))
+            return pb.ListJobsResponse(
+                jobs=[ops_status.summary(jobs[name]) for name in names],
+                next_page_token=token,
+                now=engine.now(),
+                store_trouble=await stored(engine),
+            )
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            seen = await self._viewer(engine, request.job).fresh()
+            return pb.GetJobResponse(status=seen.status, now=engine.now())
+
+    async def GetMesh(self, request: pb.GetMeshRequest, context: Context) -> pb.GetMeshResponse:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            seen = await self._viewer(engine, request.job).fresh()
+            return pb.GetMeshResponse(mesh=seen.mesh, status=seen.status, now=engine.now())
+
+    async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            caller, viewer = self._stage.caller(context), self._viewer(engine, request.job)
+            _checked(limits.at_most, self._watchers + 1, WATCHERS, "the number of watchers")
+            _checked(limits.at_most, viewer.watchers + 1, WATCHERS_PER_JOB, "the job's watchers")
+            self._watchers, viewer.watchers = self._watchers + 1, viewer.watchers + 1
+            try:
+                status = (await viewer.fresh()).status
+                while True:
+                    caller.require(Role.VIEWER, request.job)
+                    await context.write(pb.WatchJobResponse(status=status, now=engine.now()))
+                    status = (await viewer.after(status.version)).status
+            finally:
+                self._watchers, viewer.watchers = self._watchers - 1, viewer.watchers - 1
+
+    async def ListMembers(
+        self, request: pb.ListMembersRequest, context: Context
+    ) -> pb.ListMembersResponse:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            _token(request.page_token)
+            _check_names(request.names, "member")
+            _checked(limits.at_most, len(request.labels), limits.LABELS, "the number of labels")
+            _checked(limits.at_most, len(request.states), limits.LIST, "the number of states")
+            if unknown := set(request.states) - set(pb.MemberState.values()[1:]):
+                raise RejectedError(Kind.INVALID_REQUEST, f"{min(unknown)} is no member's state")
+            async with self._viewer(engine, request.job).turn() as job:
+                reply = Census(engine.registry, job).page(request)
+            reply.now = engine.now()
+            reply.store_trouble = await stored(engine)
+            return reply
+
+    async def GetRank(self, request: pb.GetRankRequest, context: Context) -> pb.GetRankResponse:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            _check_names(request.axes, "axis")
+            async with self._viewer(engine, request.job).turn() as job:
+                reply = ops_ranks.look_up(job, Census(engine.registry, job), request)
+            reply.store_trouble = await stored(engine)
+            return reply
+
+    async def ListEvents(
+        self, request: pb.ListEventsRequest, context: Context
+    ) -> pb.ListEventsResponse:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            records = find_job(engine, request.job).history.events
+            wanted = [record for record in records if record.number > request.after]
+            return pb.ListEventsResponse(
+                events=[await ops_status.event(engine.models, record) for record in wanted],
+                store_trouble=await stored(engine),
+            )
+
+    async def ListGenerations(
+        self, request: pb.ListGenerationsRequest, context: Context
+    ) -> pb.ListGenerationsResponse:
+        async with self._serving(context, Role.VIEWER, request.job) as engine:
+            records = find_job(engine, request.job).history.generations
+            return pb.ListGenerationsResponse(
+                generations=[await ops_status.past_generation(engine.models, r) for r in records],
+                store_trouble=await stored(engine),
+            )
+
+    async def ApplyJob(self, request: pb.ApplyJobRequest, context: Context) -> pb.ApplyJobResponse:
+        async with self._changing(context, request.job) as engine:
+            stated = _checked(decode_settings, request.spec)
+            spec = Charter(request.job, stated, {}, "").spec
+            if pin := spec.pinned_model:
+                if request.pinned_model:
+                    await engine.models.add(request.pinned_model, pin)
+                elif not engine.models.has(pin):
+                    message = f"the coordinator has no model spec {pin}: send it as pinned_model"
+                    raise RejectedError(Kind.INVALID_REQUEST, message)
+                await engine.models.prepare(pin, spec)
+                engine.models.inspect(pin, spec)  # Rejects a policy that does not fit the pin.
+            elif request.pinned_model:
+                message = "a pinned model needs its digest in spec.pinned_model"
+                raise RejectedError(Kind.INVALID_REQUEST, message)
+
+            job = engine.registry.jobs.get(request.job)
+            before = job and job.charter
+            engine.registry.apply(request.job, stated, engine.now())
+            if job is None:
+                return pb.ApplyJobResponse(outcome=pb.APPLY_OUTCOME_CREATED)
+            if job.charter is before:
+                return pb.ApplyJobResponse(outcome=pb.APPLY_OUTCOME_UNCHANGED)
+            return pb.ApplyJobResponse(outcome=pb.APPLY_OUTCOME_UPDATED)
+
+    async def EvictMembers(
+        self, request: pb.EvictMembersRequest, context: Context
+    ) -> pb.EvictMembersResponse:
+        async with self._changing(context, request.job) as engine:
+            _remove(engine, request, engine.registry.evict)
+        return pb.EvictMembersResponse()
+
+    async def DrainMembers(
+        self, request: pb.DrainMembersRequest, context: Context
+    ) -> pb.DrainMembersResponse:
+        async with self._changing(context, request.job) as engine:
+            job = find_job(engine, request.job)
+            _remove(engine, request, engine.registry.drain)
+            await _acknowledge(engine)  # By then the job has let go of those that it can.
+            draining = job.ledger.table(DrainingRecord)
+            names = [name for name in dict.fromkeys(request.members) if name in draining]
+            return pb.DrainMembersResponse(draining=names)
+
+    async def DeleteJob(
+        self, request: pb.DeleteJobRequest, context: Context
+    ) -> pb.DeleteJobResponse:
+        async with self._changing(context, request.job) as engine:
+            job, as_of = engine.registry.jobs.get(request.job), _as_of(request)
+            if as_of is None or (job and job.created_at <= as_of):
+                engine.registry.delete(request.job, engine.now())
+        return pb.DeleteJobResponse()
+
+    @contextlib.asynccontextmanager
+    async def _serving(
+        self, context: Context, role: Role, job: str | None
+    ) -> AsyncIterator[Engine]:
+        """Checks the caller, and turns a rejection or the loss of the engine into a status."""
+        task, engine = asyncio.current_task(), self._stage.engine
+        assert task
+        self._stage.streams.add(task)
         try:
-            engine = self._stage.require_engine()
-            job = engine.registry.job(request.job, engine.now())
+            self._stage.caller(context).require(role, job)
+            if job is not None:
+                _checked(limits.checked_name, job, "the job's name")
+            yield self._stage.require_engine()
         except RejectedError as rejected:
             await encode.abort(context, rejected.problem)
-        refusals = list(job.roster.refusals.values())
-        status = pb.JobStatus(
-            job=job.name,
-            spec=encode_settings({**job.charter.run_settings, **job.charter.settings}),
-            state=f"JOB_STATE_{job.state.upper()}",
-            generation=job.last_generation,
-            reason=forming.reason(job),
-            refusals=[encode.error(await engine.models.spell_out(one)) for one in refusals],
-        )
-        return pb.GetJobResponse(status=status)
+        except asyncio.CancelledError:
+            if self._stage.engine is engine:
+                raise
+            await encode.abort(context, _NO_LONGER_ACTIVE.problem)
+        finally:
+            self._stage.streams.discard(task)
+
+    @contextlib.asynccontextmanager
+    async def _changing(self, context: Context, job: str) -> AsyncIterator[Engine]:
+        async with self._serving(context, Role.ADMIN, job) as engine:
+            if trouble := engine.store_trouble:
+                raise RejectedError(Kind.UNAVAILABLE, trouble)
+            yield engine
+            await _acknowledge(engine)
+
+    def _viewer(self, engine: Engine, name: str) -> Viewer:
+        if self._engine is not engine:
+            self._engine, self._viewers = engine, {}
+        find_job(engine, name)
+        if name not in self._viewers:
+            jobs = engine.registry.jobs
+            self._viewers = {job: one for job, one in self._viewers.items() if job in jobs}
+            self._viewers[name] = Viewer(engine, name)
+        return self._viewers[name]
+
+
+async def _acknowledge(engine: Engine) -> None:
+    if trouble := await stored(engine):
+        message = f"{trouble}. The change takes effect if the store recovers before a restart"
+        raise RejectedError(Kind.UNAVAILABLE, message)
+
+
+def _remove(
+    engine: Engine,
+    request: pb.EvictMembersRequest | pb.DrainMembersRequest,
+    remove: Callable[[str, str, float], None],
+) -> None:
+    _check_names(request.members, "member")
+    if not request.members:
+        raise RejectedError(Kind.INVALID_REQUEST, "name at least one member")
+    as_of, members = _as_of(request), find_job(engine, request.job).roster.members
+    if as_of is None and (absent := set(request.members) - members.keys()):
+        message = f'job "{request.job}" has no member {fold_names(absent)}'
+        raise RejectedError(Kind.NOT_FOUND, message)
+    for name in request.members:
+        # Removing one member can take those that were draining with it.
+        if name in members and (as_of is None or members[name].profile.born <= as_of):
+            remove(request.job, name, engine.now())
+
+
+def _as_of(
+    request: pb.EvictMembersRequest | pb.DrainMembersRequest | pb.DeleteJobRequest,
+) -> float | None:
+    if not math.isfinite(request.as_of):
+        raise RejectedError(Kind.INVALID_REQUEST, f"as_of must be a time, not {request.as_of}")
+    return request.as_of if request.HasField("as_of") else None
+
+
+def _token(token: str) -> str:
+    return token and _checked(limits.checked_name, token, "the page token")
+
+
+def _check_names(names: Sequence[str], of: str) -> None:
+    _checked(limits.at_most, len(names), limits.LIST, f"the number of {of} names")
+    for name in names:
+        _checked(limits.checked_name, name, f"the {of}'s name")
+
+
+def _checked(check: Callable[..., T], *arguments: object) -> T:
+    try:
+        return check(*arguments)
+    except (TypeError, ValueError) as error:
+        raise rejection(error) from None

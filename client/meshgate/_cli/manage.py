@@ -1,0 +1,96 @@
+"""`meshgate evict`, `meshgate drain` and `meshgate delete`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import click
+
+from meshgate import _limits as limits
+from meshgate._cli import _output as out
+from meshgate._errors import InvalidRequestError
+from meshgate._names import fold_names
+from meshgate.ops import Client
+
+_RANGES = re.compile(r"([^\[\]]*)\[([0-9, -]+)\]([^\[\]]*)")
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+
+_members_argument = click.argument("members", metavar="MEMBER...", nargs=-1, required=True)
+_literal_option = click.option(
+    "--literal", is_flag=True, help="Take each MEMBER as one name, brackets and commas and all."
+)
+
+
+@click.command()
+@click.argument("job")
+@_members_argument
+@_literal_option
+@out.with_client
+def evict(client: Client, job: str, members: tuple[str, ...], literal: bool) -> None:
+    """Remove members from a job now.
+
+    If one holds ranks, the generation ends. MEMBER may be a range, such as 'node-[3-5,9]'.
+    """
+    names = list(dict.fromkeys(members)) if literal else unfold(members)
+    client.evict(job, *names)
+    out.say(f"evicted {fold_names(names)}")
+
+
+@click.command()
+@click.argument("job")
+@_members_argument
+@_literal_option
+@out.with_client
+def drain(client: Client, job: str, members: tuple[str, ...], literal: bool) -> None:
+    """Remove members once the job can do without them.
+
+    That is when it has the spares, can shrink, or loses its generation anyway. MEMBER may be a
+    range, such as 'node-[3-5,9]'.
+    """
+    names = list(dict.fromkeys(members)) if literal else unfold(members)
+    needed = client.drain(job, *names)
+    if gone := set(names) - set(needed):
+        out.say(f"drained {fold_names(gone)}")
+    if needed:
+        out.say(f"draining {fold_names(needed)}: still needed, until the job has enough spares")
+
+
+@click.command()
+@click.argument("job")
+@out.with_client
+def delete(client: Client, job: str) -> None:
+    """Remove a job and its history, and dismiss its members."""
+    client.delete(job)
+    out.say(f'deleted job "{job}"')
+
+
+def unfold(arguments: Iterable[str]) -> list[str]:
+    """Reads names as `fold_names` and Slurm write them: "head, node-[03-05,9]"."""
+    names: dict[str, None] = {}
+    for argument in arguments:
+        for item in filter(None, map(str.strip, _COMMA_OUTSIDE_BRACKETS.split(argument))):
+            for name in _names_in(item):
+                names[name] = None
+                limits.at_most(len(names), limits.LIST, "the number of members")
+    return list(names)
+
+
+def _names_in(item: str) -> Iterator[str]:
+    if not set(item) & set("[]"):
+        yield item
+        return
+    wrong = InvalidRequestError(
+        f"{item!r} is not a range such as node-[3-5,9]; if it is one name, add --literal"
+    )
+    if not (match := _RANGES.fullmatch(item)):
+        raise wrong
+    prefix, spans, suffix = match.groups()
+    for span in spans.split(","):
+        if not (bounds := re.fullmatch(r" *([0-9]{1,20})(?: *- *([0-9]{1,20}))? *", span)):
+            raise wrong
+        first, last = bounds[1], bounds[2] or bounds[1]
+        if int(last) < int(first):
+            raise wrong
+        for number in range(int(first), int(last) + 1):
+            yield f"{prefix}{number:0{len(first)}}{suffix}"
