@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -10,6 +12,7 @@ import grpc
 
 from meshgate import _errors as errors
 from meshgate import _limits as limits
+from meshgate import _tls_faults as tls_faults
 from meshgate._address import DEFAULT_PORT, read_addresses
 from meshgate._credentials import Credentials
 from meshgate._wire import ERROR_TRAILER, exception_of
@@ -84,9 +87,16 @@ class Endpoint:
 
     def failure(self, error: grpc.RpcError, address: str) -> errors.MeshgateError:
         """As `exception_from`, but finds out whether TLS is to blame, which may take a moment."""
+        if _may_be_tls(error, address) and (
+            fault := tls_faults.found_by_trying(address, self.credentials)
+        ):
+            return _tls_error(address, fault)
         return exception_from(error, address)
 
     async def aio_failure(self, error: grpc.RpcError, address: str) -> errors.MeshgateError:
+        if _may_be_tls(error, address):
+            with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
+                return await asyncio.to_thread(self.failure, error, address)
         return exception_from(error, address)
 
     def _tls_options(self) -> tuple[tuple[str, int | str], ...]:
@@ -105,6 +115,20 @@ def exception_from(error: grpc.RpcError, address: str) -> errors.MeshgateError:
         return errors.NotFoundError(f"{address} is not a meshgate coordinator, or is an older one")
     if code in _FINAL:
         return _FINAL[code](f"{address}: {details}")
+    if "failed to connect" in details and (fault := tls_faults.stated_in(details)):
+        return _tls_error(address, fault)
     # gRPC's text is a chain of wrappers with the cause at its end.
-    cause = details.rpartition(": ")[2] if "failed to connect" in details else details
+    cause = (
+        details.removesuffix(": OK").rpartition(": ")[2]
+        if "failed to connect" in details
+        else details
+    )
     return errors.UnavailableError(f"cannot reach a coordinator at {address}: {cause or code.name}")
+
+
+def _may_be_tls(error: grpc.RpcError, address: str) -> bool:
+    return not address.startswith("unix:") and tls_faults.may_be_hidden_in(error.details() or "")
+
+
+def _tls_error(address: str, fault: str) -> errors.MeshgateError:
+    return errors.AccessDeniedError(f"cannot connect to the coordinator at {address}: {fault}")

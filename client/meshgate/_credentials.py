@@ -53,7 +53,7 @@ class Credentials:
         return grpc.ssl_channel_credentials(authority, *pair)
 
     def for_probe(self) -> ssl.SSLContext:
-        """The same trust and identity, for Python's TLS, which says more about a failure."""
+        """The same identity, for handshakes that carry nothing, and so need verify nothing."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.set_alpn_protocols(["h2"])
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

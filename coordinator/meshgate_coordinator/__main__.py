@@ -7,12 +7,17 @@ import contextlib
 import gc
 import logging
 import math
+import os
 import resource
 import signal
 import sys
 from typing import Any
 
 import click
+
+# gRPC would write a line, outside the log's format and with a stranger's text in it, for each
+# failed handshake. It reads this when it is imported.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 try:
     import uvloop

@@ -93,6 +93,10 @@ class _Followed(Generic[T]):
         return contents
 
 
+async def _has_changed(files: _Followed[T] | None) -> bool:
+    return await asyncio.to_thread(files.refresh) if files else False
+
+
 class Access:
     def __init__(self, settings: AccessSettings, stage: Stage) -> None:
         """Raises ValueError if a file is bad."""
@@ -134,9 +138,10 @@ class Access:
     async def follow_files(self) -> None:
         while self._certificates or self._grants:
             await asyncio.sleep(LOOK_EVERY)
-            if self._certificates and await asyncio.to_thread(self._certificates.refresh):
+            if await _has_changed(self._certificates):
                 log.info("read the certificates again")
-            if self._grants and await asyncio.to_thread(self._grants.refresh):
+            if await _has_changed(self._grants):
+                assert self._grants
                 self._stage.grant(self._grants.value)
                 log.info("read the tokens again, and there are %d", len(self._grants.value))
 

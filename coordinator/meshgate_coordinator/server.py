@@ -157,7 +157,7 @@ class Coordinator:
         return host, port, access
 
     def _services(self) -> list[grpc.GenericRpcHandler]:
-        mirror = reflection.aio.ReflectionServicer(  # type: ignore[attr-defined]
+        mirror = reflection.aio.ReflectionServicer(
             (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
         )
         stage, ops = self.stage, ops_pb2.DESCRIPTOR.services_by_name["OpsService"]

@@ -38,6 +38,8 @@ class Caller:
     """None once the token is withdrawn."""
     jobs: tuple[str, ...]
     """Shell-style patterns."""
+    hello_bytes: int = 0
+    """What the coordinator keeps for its members, in a job or waiting outside one."""
 
     def may(self, role: Role, job: str | None = None) -> bool:
         """With no job: whether it has the role at all, as a listing needs."""

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from meshgate import _limits as limits
@@ -113,13 +113,15 @@ def session_service(stage: Stage) -> grpc.GenericRpcHandler:
             lambda caller: Session(stage.require_engine(), stage.backlog, context, caller).run(),
         )
 
-    session = grpc.stream_stream_rpc_method_handler(handle, response_serializer=_serialized)
+    session: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
+        handle, response_serializer=_serialized
+    )
     name = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"].full_name
     return grpc.method_handlers_generic_handler(name, {"Session": session})
 
 
 def service(
-    stage: Stage, descriptor: ServiceDescriptor, servicer: object, public: bool = False
+    stage: Stage, descriptor: Any, servicer: object, public: bool = False
 ) -> grpc.GenericRpcHandler:
     """Unlike the generated code, it parses nothing for a stranger, and names a bad message."""
     methods = {

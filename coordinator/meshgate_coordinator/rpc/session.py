@@ -83,6 +83,7 @@ class Session:
                 task.cancel()
             for link in self._links.values():
                 self._registry.closed(link, self._engine.now())
+            self._caller.hello_bytes -= self._all_hello_bytes
             self._outbox.clear()
             self._engine.poke()
 
@@ -149,10 +150,14 @@ class Session:
 
     def _count_hello(self, link: m.Link, size: int) -> None:
         """The core keeps each member's latest."""
-        self._all_hello_bytes += size - self._hello_bytes.get(link, 0)
-        self._hello_bytes[link] = size
+        size = max(size, _HOLDING_BYTES)
+        growth, self._hello_bytes[link] = size - self._hello_bytes.get(link, 0), size
+        self._all_hello_bytes += growth
+        self._caller.hello_bytes += growth
         if self._all_hello_bytes > limits.MESSAGE_BYTES:
             raise _past_limit("bytes of Hellos", limits.MESSAGE_BYTES)
+        if growth > 0 and self._caller.hello_bytes > limits.HELLO_BYTES_PER_TOKEN:
+            raise _past_limit("bytes of Hellos for its token", limits.HELLO_BYTES_PER_TOKEN)
 
     def _hold(self, link: m.Link, message: pb.MemberMessage) -> None:
         self._held.setdefault(link, deque()).append(data := message.SerializeToString())
