@@ -81,6 +81,7 @@ class Engine:
         self.registry = Registry(facts, secrets.token_bytes(32), saved, self.now(), keep_idle_jobs)
         self.models.ledger = self.registry.shared
         self.observers: list[Observer] = []
+        self._unwritten_stamp = {} if saved else format.STAMP
         self._write_trouble: str | None = None
         self._poked = asyncio.Event()
         self._waiting_for_commit: list[asyncio.Future[None]] = []
@@ -119,7 +120,11 @@ class Engine:
             waiting, self._waiting_for_commit = self._waiting_for_commit, []
             effects = self.registry.take_effects(self.now())
             if effects.writes:
-                await self._write(format.encode(effects.writes))
+                await self._write(format.encode(effects.writes) | self._unwritten_stamp)
+                self._unwritten_stamp = {}
+            elif effects.notices or effects.minting or waiting:
+                # Nothing to store, but what a deposed coordinator knows may no longer be so.
+                await self._write({})
             self._carry_out(effects)
             for future in waiting:
                 if not future.done():
@@ -132,7 +137,7 @@ class Engine:
                 await self._store.write(changes)
             except StoreUnavailableError as error:
                 trouble = str(error)
-            for observer in self.observers:
+            for observer in self.observers if changes or trouble else ():
                 observer.wrote(self.now() - started, succeeded=not trouble)
             if trouble != self._write_trouble:
                 self._write_trouble = trouble

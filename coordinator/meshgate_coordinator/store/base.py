@@ -19,11 +19,18 @@ class DeposedError(Exception):
 
 
 class Store(Protocol):
-    async def acquire(self) -> dict[str, bytes]:
-        """Becomes the one writer, waiting its turn if the store has turns, and reads everything."""
+    async def acquire(self, *, wait: bool = True) -> dict[str, bytes]:
+        """Becomes the one writer, and reads everything. Raises StoreError.
+
+        With `wait`, a store that has turns waits for its own, and through any outage.
+        """
 
     async def write(self, changes: Mapping[str, bytes | None]) -> None:
-        """Returns once all the changes would survive a crash. None deletes. One at a time."""
+        """Returns once all the changes would survive a crash. None deletes. One at a time.
+
+        With no changes, it makes sure that this is still the writer. A write that failed or was
+        cancelled may yet happen, whole, but never after a later one.
+        """
 
     def trouble(self) -> str | None:
         """Why the store is known not to work just now, if it can tell without a write."""

@@ -49,12 +49,8 @@ def encode(writes: Mapping[Key, records.Record | None]) -> dict[str, bytes | Non
 
 
 def decode(rows: Mapping[str, bytes]) -> dict[Key, records.Record]:
-    if rows and (found := rows.get(VERSION_KEY)) != STAMP[VERSION_KEY]:
-        version = found.decode(errors="replace")[:20] if found else "unknown"
-        raise StoreError(
-            f"its format is {version}, and this release reads format {VERSION}; use the release "
-            "that wrote it, or a newer one"
-        )
+    if rows:
+        check_version(rows.get(VERSION_KEY))
     saved = {}
     for key, value in rows.items():
         if key != VERSION_KEY:
@@ -64,4 +60,16 @@ def decode(rows: Mapping[str, bytes]) -> dict[Key, records.Record]:
             except (KeyError, ValueError, msgspec.DecodeError) as error:
                 raise StoreError(f"record {key!r} is damaged ({error}); restore a backup") from None
             saved[Key(unquote(job), _TYPES[table], id)] = record
+    for job in {key.job for key in saved} - {""}:
+        if Key(job, records.JobRecord) not in saved:
+            raise StoreError(f"the record of job {job!r} is missing; restore a backup")
     return saved
+
+
+def check_version(found: bytes | None) -> None:
+    if found != STAMP[VERSION_KEY]:
+        version = found.decode(errors="replace")[:20] if found else "unknown"
+        raise StoreError(
+            f"its format is {version}, and this release reads format {VERSION}; use the release "
+            "that wrote it, or a newer one"
+        )

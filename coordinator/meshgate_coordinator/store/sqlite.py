@@ -8,34 +8,46 @@ import sqlite3
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
+from meshgate_coordinator.store import format
 from meshgate_coordinator.store.base import StoreError, StoreUnavailableError
 
 T = TypeVar("T")
 
-_APPLICATION_ID = int.from_bytes(b"mesh", "big")
+_APPLICATION_ID = b"mesh"
+_MAGIC = b"SQLite format 3\0"
+_HEADER_BYTES = 100
+_SMALLEST_PAGE = 512
 # SQLite checks its own structure, but not what is in a value.
 _SCHEMA = f"""
     BEGIN;
-    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA application_id = {int.from_bytes(_APPLICATION_ID, "big")};
     CREATE TABLE records (key TEXT PRIMARY KEY, value BLOB NOT NULL, crc INTEGER NOT NULL);
     COMMIT;
 """
 
 
-def from_location(location: str) -> SqliteStore:
-    return SqliteStore(Path(location).expanduser())
+def from_location(location: str, _holder: str) -> SqliteStore:
+    return SqliteStore(path_of(location))
+
+
+def path_of(location: str) -> Path:
+    # Other tools write sqlite:///PATH, and `~` reaches us unexpanded after the colon.
+    return Path(os.path.expanduser(location.removeprefix("//")))  # noqa: PTH111
 
 
 class SqliteStore:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._log = Path(f"{os.path.realpath(path)}-wal")
+        self._files: dict[Path, os.stat_result] = {}
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._db: sqlite3.Connection | None = None
 
-    async def acquire(self) -> dict[str, bytes]:
+    async def acquire(self, *, wait: bool = True) -> dict[str, bytes]:
         try:
             return await self._in_thread(self._open)
         except OSError as error:
@@ -48,8 +60,9 @@ class SqliteStore:
 
     async def write(self, changes: Mapping[str, bytes | None]) -> None:
         try:
-            await self._in_thread(lambda: self._write(changes))
-        except sqlite3.Error as error:
+            if changes:  # The lock is never lost, so there is nothing else to make sure of.
+                await self._in_thread(lambda: self._write(changes))
+        except (sqlite3.Error, OSError) as error:
             raise StoreUnavailableError(str(error)) from None
 
     def trouble(self) -> None:
@@ -67,27 +80,41 @@ class SqliteStore:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def _open(self) -> dict[str, bytes]:
-        if not self._path.is_file():  # It will hold IDs. SQLite gives its journal the same mode.
-            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-        self._db = db = sqlite3.connect(self._path, timeout=0)
+        self._check_file()
+        if self._log.exists():
+            # Closing a connection that may write folds the log into the file, even a damaged one.
+            read_only = f"{self._path.absolute().as_uri()}?mode=ro"
+            with closing(sqlite3.connect(read_only, timeout=0, uri=True)) as look:
+                _read(look)
+        self._db = db = sqlite3.connect(self._path.absolute(), timeout=0)
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        # Look before changing anything: the file may be somebody else's.
-        is_new = not db.execute("SELECT 1 FROM sqlite_master").fetchone()
-        if not is_new and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise StoreError("it is some other program's database; name another file")
-        if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise sqlite3.DatabaseError(f"it is damaged ({' '.join(finding.split())})")
-        db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
-        if is_new:
-            db.executescript(_SCHEMA)
+        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            db.executescript(
+                _SCHEMA
+            )  # Before there is a log, so that the header shows whose it is.
+        rows = _read(db)
+        db.execute("PRAGMA journal_mode = WAL")
         db.executescript("BEGIN EXCLUSIVE; COMMIT")
-        rows = {}
-        for key, value, crc in db.execute("SELECT key, CAST(value AS BLOB), crc FROM records"):
-            if crc != _crc(key, value):
-                raise sqlite3.DatabaseError(f"record {key!r} is damaged")
-            rows[key] = value
+        self._files = {path: path.stat() for path in (self._path, self._log)}
         return rows
+
+    def _check_file(self) -> None:
+        """Before SQLite sees it, which would tidy up a file that is not ours to change."""
+        size = self._path.stat().st_size if self._path.exists() else 0
+        if not size and self._log.exists() and self._log.stat().st_size:
+            raise sqlite3.DatabaseError(f"it is empty or gone, but {self._log} is still there")
+        # It will hold IDs. SQLite gives its log the same mode.
+        with os.fdopen(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600), "rb") as file:
+            if not self._path.is_file():
+                raise StoreError("it is not a regular file; name another")
+            header = file.read(_HEADER_BYTES)
+        if header and not _MAGIC.startswith(header[: len(_MAGIC)]):
+            raise sqlite3.DatabaseError("it is not a database")
+        if size % _SMALLEST_PAGE:
+            raise sqlite3.DatabaseError("it is damaged (cut short)")
+        if header and header[68:72] != _APPLICATION_ID:
+            raise StoreError("it is some other program's database; name another file")
 
     def _write(self, changes: Mapping[str, bytes | None]) -> None:
         assert self._db
@@ -100,6 +127,26 @@ class SqliteStore:
                 "INSERT OR REPLACE INTO records VALUES (?, ?, ?)",
                 [(k, value, _crc(k, value)) for k, value in changes.items() if value is not None],
             )
+        # SQLite goes on writing to a file that has been deleted, where nobody will find it again.
+        for path, opened in self._files.items():
+            if not (path.exists() and os.path.samestat(path.stat(), opened)):
+                raise StoreUnavailableError(f"{path} has been removed or replaced")
+
+
+def _read(db: sqlite3.Connection) -> dict[str, bytes]:
+    if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(f"it is damaged ({' '.join(finding.split())})")
+    rows = {}
+    for name, value, crc in db.execute(
+        "SELECT CAST(key AS BLOB), CAST(value AS BLOB), crc FROM records"
+    ):
+        key = (name or b"").decode(errors="replace")
+        if crc != _crc(key, value):
+            raise sqlite3.DatabaseError(f"record {key!r} is damaged")
+        rows[key] = value
+    if format.VERSION_KEY in rows:
+        format.check_version(rows[format.VERSION_KEY])
+    return rows
 
 
 def _crc(key: str, value: bytes) -> int:

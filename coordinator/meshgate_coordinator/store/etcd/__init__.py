@@ -1,0 +1,136 @@
+"""The store for several coordinators, of which one is active and the others wait their turn.
+
+    location     what the URL says
+    connection   calls to whichever member answers
+    term         being the active one, and the fence around every transaction
+    layout       records and changes of any size, within etcd's limits
+
+A standby asks a few times a second whether the turn is free. A watch would be told sooner, but it
+can end or fall silent at a compaction, an election, a lost quorum or an expired login.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from meshgate_coordinator.store.base import DeposedError, StoreError, StoreUnavailableError
+from meshgate_coordinator.store.etcd.connection import Connection, RefusedError, check_certificates
+from meshgate_coordinator.store.etcd.layout import Layout
+from meshgate_coordinator.store.etcd.location import Location
+from meshgate_coordinator.store.etcd.term import TakenError, Term
+
+log = logging.getLogger("meshgate.coordinator")
+
+T = TypeVar("T")
+
+_POLL = 0.1
+_RETRY = 0.5
+_CALL_SECONDS = 3.0
+_COMPLAIN_EVERY = 10.0
+# An event loop that has not run for this long is hung, not busy, and its lease is left to run out.
+_HUNG_SECONDS = 30.0
+
+
+def from_location(location: str, holder: str) -> EtcdStore:
+    return EtcdStore(Location.parse(location), holder)
+
+
+class EtcdStore:
+    def __init__(self, location: Location, holder: str) -> None:
+        self._location = location
+        self._holder = holder
+        self._etcd = Connection(location, _CALL_SECONDS)
+        self._thread = ThreadPoolExecutor(1, "etcd")
+        self._term: Term | None = None
+        self._layout: Layout | None = None
+        self._was_let_in = False
+        self._standby_trouble: str | None = "etcd has not answered yet"
+        self._loop_ran = 0.0
+
+    async def acquire(self, *, wait: bool = True) -> dict[str, bytes]:
+        if not self._was_let_in:
+            check_certificates(self._location)
+        if self._term and self._term.end:
+            log.warning("no longer active: %s", self._term.end)
+        loop, active, quiet_until = asyncio.get_running_loop(), None, 0.0
+        self._loop_ran = time.monotonic()
+        while True:
+            try:
+                return await self._in_thread(lambda: self._take_turn(loop))
+            except TakenError as taken:
+                self._was_let_in, self._standby_trouble = True, None
+                if not wait:
+                    raise StoreError(
+                        f"it is in use by {taken}; stop that, and allow "
+                        f"{self._location.lease} s if it was killed"
+                    ) from None
+                if active != str(taken):
+                    active, quiet_until = str(taken), 0.0
+                    self._say_standing_by(logging.INFO, f"the active one is {active}")
+                await asyncio.sleep(_POLL)
+            except (StoreUnavailableError, DeposedError) as error:
+                # A refusal at the start is a mistake. A later one may be a rotation half done.
+                if not wait or (isinstance(error, RefusedError) and not self._was_let_in):
+                    raise StoreError(str(error)) from None
+                self._standby_trouble = str(error)
+                if (now := time.monotonic()) >= quiet_until:
+                    active, quiet_until = None, now + _COMPLAIN_EVERY
+                    self._say_standing_by(logging.WARNING, str(error))
+                await asyncio.sleep(_RETRY)
+            self._loop_ran = time.monotonic()
+
+    async def write(self, changes: Mapping[str, bytes | None]) -> None:
+        if not (layout := self._layout):
+            raise DeposedError("this coordinator is not the active one")
+        await self._in_thread(lambda: layout.write(changes))
+
+    def trouble(self) -> str | None:
+        term = self._term
+        return term.trouble if term and self._layout else self._standby_trouble
+
+    async def deposed(self) -> None:
+        term = self._term
+        while term and not term.end:
+            await asyncio.sleep(_POLL)
+
+    async def close(self) -> None:
+        self._etcd.close()
+        await self._in_thread(self._resign)
+        self._thread.shutdown()
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _take_turn(self, loop: asyncio.AbstractEventLoop) -> dict[str, bytes]:
+        self._resign()
+        term = self._term = Term(self._location, self._etcd)
+        term.begin(f"{self._holder} on {socket.gethostname()}", lambda: self._is_running(loop))
+        self._was_let_in = True
+        layout = Layout(self._location, term)
+        rows = layout.read()
+        self._layout, self._standby_trouble = layout, None
+        return rows
+
+    def _resign(self) -> None:
+        term, self._term, self._layout = self._term, None, None
+        if term:
+            term.resign()
+
+    def _is_running(self, loop: asyncio.AbstractEventLoop) -> bool:
+        def ran() -> None:
+            self._loop_ran = time.monotonic()
+
+        try:
+            loop.call_soon_threadsafe(ran)
+        except RuntimeError:  # It is closed.
+            return False
+        return time.monotonic() - self._loop_ran < _HUNG_SECONDS
+
+    def _say_standing_by(self, level: int, why: str) -> None:
+        log.log(level, "standing by on %s: %s", self._holder, why, extra={"address": self._holder})

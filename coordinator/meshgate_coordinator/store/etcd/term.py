@@ -1,0 +1,165 @@
+"""One coordinator's time as the active one: the key `@leader`, on a lease that it keeps renewing.
+
+Safety rests on no clock. Every transaction, even one that only reads, has etcd check that the key
+is still this term's. The clock only tells a coordinator that cannot reach etcd when another may
+have taken over, so that it lets its members go and find that one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aetcd import rpc  # type: ignore[import-untyped]
+
+from meshgate_coordinator.store.base import DeposedError, StoreUnavailableError
+from meshgate_coordinator.store.etcd.connection import Connection, RefusedError
+from meshgate_coordinator.store.etcd.location import Location
+
+log = logging.getLogger("meshgate.coordinator")
+
+_RENEWALS_PER_LEASE = 10
+_CALLS_PER_LEASE = 4
+_RESIGN_SECONDS = 1.0
+
+
+class TakenError(Exception):
+    """Someone else is active. The message is the name that it gave."""
+
+
+class Term:
+    def __init__(self, location: Location, etcd: Connection) -> None:
+        """Raises TakenError or StoreUnavailableError. `etcd` belongs to the calling thread."""
+        self._location, self._etcd = location, etcd
+        self._leader, self._fence = location.name("leader"), location.name("fence")
+        if holders := etcd.call("KV", "Range", rpc.RangeRequest(key=self._leader)).kvs:
+            raise TakenError(holders[0].value.decode(errors="replace"))
+        self._renewed = time.monotonic()
+        lease = etcd.call("Lease", "LeaseGrant", rpc.LeaseGrantRequest(TTL=location.lease))
+        self._lease_id, self._seconds = lease.ID, lease.TTL
+        self._is_mine: list[Any] = []
+        self._writes = itertools.count(1)
+        self._trouble: str | None = None
+        self._end: str | None = None
+        self._resigned = threading.Event()
+        self._history_mark: tuple[float, int] | None = None
+
+    def begin(self, holder: str, is_alive: Callable[[], bool]) -> None:
+        """Raises TakenError. The lease is renewed for as long as `is_alive` says so."""
+        claim = rpc.TxnRequest(
+            compare=[rpc.Compare(key=self._leader, target="CREATE", create_revision=0)],
+            success=[
+                put(self._leader, holder.encode(), self._lease_id),
+                put(self._fence, _in_order(0)),
+                get(self._leader),
+            ],
+            failure=[get(self._leader)],
+        )
+        # The lease tells who won, even if this is a repeat of a claim whose answer was lost.
+        (found,) = self._etcd.call("KV", "Txn", claim).responses[-1].response_range.kvs
+        if found.lease != self._lease_id:
+            raise TakenError(found.value.decode(errors="replace"))
+        self._is_mine = [
+            rpc.Compare(key=self._leader, target="CREATE", create_revision=found.create_revision),
+            rpc.Compare(key=self._leader, target="LEASE", lease=self._lease_id),
+        ]
+        # Not on the event loop: a burst of joins can keep that busy for longer than a lease.
+        etcd = self._etcd.fork(self._seconds / _CALLS_PER_LEASE)
+        threading.Thread(target=self._keep, args=(etcd, is_alive), daemon=True).start()
+
+    @property
+    def end(self) -> str | None:
+        """Why the term is over. Once it is, it stays so."""
+        if not self._end and time.monotonic() > self._renewed + self._seconds:
+            why = self._trouble or "this process stalled, or etcd is slow"
+            self._end = f"its lease was not renewed for {self._seconds} s: {why}"
+        return self._end
+
+    @property
+    def trouble(self) -> str | None:
+        is_late = time.monotonic() > self._renewed + self._seconds / 2
+        return self.end or self._trouble or ("etcd is slow to answer" if is_late else None)
+
+    def read(self, operations: Sequence[Any]) -> Any:
+        return self._transact(self._etcd, self._is_mine, operations).responses
+
+    def write(self, operations: Sequence[Any]) -> None:
+        """Numbers the transaction, so that one that timed out cannot land on top of a later one."""
+        number = next(self._writes)
+        is_latest = rpc.Compare(
+            key=self._fence, target="VALUE", result="LESS", value=_in_order(number + 1)
+        )
+        numbered = [put(self._fence, _in_order(number)), *operations]
+        self._transact(self._etcd, [*self._is_mine, is_latest], numbered)
+
+    def resign(self) -> None:
+        """Never raises: if etcd cannot be told, the lease runs out."""
+        self._end = self._end or "it has resigned"
+        self._resigned.set()
+        etcd = self._etcd.fork(_RESIGN_SECONDS)
+        with contextlib.closing(etcd), contextlib.suppress(StoreUnavailableError):
+            etcd.call("Lease", "LeaseRevoke", rpc.LeaseRevokeRequest(ID=self._lease_id))
+
+    def _transact(self, etcd: Connection, tests: Sequence[Any], operations: Sequence[Any]) -> Any:
+        if not self.end:
+            response = etcd.call("KV", "Txn", rpc.TxnRequest(compare=tests, success=operations))
+            if not response.succeeded:
+                self._end = self.end or "etcd no longer has it as the active one"
+            if not self.end:
+                return response
+        raise DeposedError(self.end)
+
+    def _keep(self, etcd: Connection, is_alive: Callable[[], bool]) -> None:
+        renewal = rpc.LeaseKeepAliveRequest(ID=self._lease_id)
+        with contextlib.closing(etcd), contextlib.suppress(DeposedError):
+            while not self.end and is_alive():
+                try:
+                    asked = time.monotonic()
+                    etcd.call("Lease", "LeaseKeepAlive", renewal)
+                    # A renewal proves little: it is no error if the lease has expired, and an etcd
+                    # leader that has been cut off grants it without asking the others.
+                    revision = self._transact(
+                        etcd, self._is_mine, [get(self._fence)]
+                    ).header.revision
+                    self._renewed, self._trouble = asked, None
+                    self._compact(etcd, revision)
+                except StoreUnavailableError as error:
+                    self._trouble = str(error)
+                self._resigned.wait(self._seconds / _RENEWALS_PER_LEASE)
+
+    def _compact(self, etcd: Connection, revision: int) -> None:
+        """By default etcd keeps every old value, until it is full and takes no more writes."""
+        now, history = time.monotonic(), self._location.history
+        marked_at, marked = self._history_mark = self._history_mark or (now, revision)
+        if history and now - marked_at >= history:
+            self._history_mark = now, revision
+            try:
+                etcd.call("KV", "Compact", rpc.CompactionRequest(revision=marked))
+            except RefusedError as error:
+                if "has been compacted" not in str(error):
+                    log.warning(
+                        "cannot compact etcd's history; give etcd --auto-compaction-retention, "
+                        "and add history=keep to the store's URL: %s",
+                        error,
+                    )
+
+
+def put(key: bytes, value: bytes, lease: int = 0) -> Any:
+    return rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=value, lease=lease))
+
+
+def get(key: bytes, end: bytes = b"", limit: int = 0) -> Any:
+    return rpc.RequestOp(request_range=rpc.RangeRequest(key=key, range_end=end, limit=limit))
+
+
+def delete(key: bytes, end: bytes = b"") -> Any:
+    return rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key, range_end=end))
+
+
+def _in_order(number: int) -> bytes:
+    return b"%020d" % number  # etcd compares values as bytes.
