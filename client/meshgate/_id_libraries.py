@@ -1,50 +1,61 @@
-"""The collective libraries that make real IDs, through ctypes."""
+"""Finds and loads the collective library that makes a job's IDs."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import importlib.util
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from meshgate._errors import IdLibraryError
-from meshgate._unique_id import ID_BYTES
+from meshgate._id_calls import BY_KIND, CallError
 
 
 class IdLibrary:
     def __init__(self, kind: str, path: str) -> None:
-        self.kind = kind
-        try:
-            self._library = ctypes.CDLL(path)
-        except OSError as error:
-            raise IdLibraryError(
-                f"cannot load {kind} ({error}); install it, or give its path as {kind}_library "
-                f"or MESHGATE_{kind.upper()}_LIBRARY"
-            ) from None
-        code = ctypes.c_int()
-        self._call("GetVersion", ctypes.byref(code))
-        self.version = f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+        with _as_library_error():
+            self._calls = BY_KIND[kind](path)
+        self.version = self._calls.version
 
     def mint(self) -> bytes:
         """The ID is the address of a listener that this leaves in the calling process."""
-        # With this set, every ID is the same and nothing listens.
-        os.environ.pop(f"{self.kind.upper()}_COMM_ID", None)
-        id = (ctypes.c_ubyte * ID_BYTES[self.kind])()
-        self._call("GetUniqueId", ctypes.byref(id))
-        return bytes(id)
-
-    def _call(self, name: str, argument: object) -> None:
-        if status := getattr(self._library, self.kind + name)(argument):
-            raise IdLibraryError(f"{self.kind}{name} failed with status {status}")
+        with _as_library_error():
+            return self._calls.mint()
 
 
 @functools.cache
-def load_library(kind: str, path: str | None = None) -> IdLibrary:
-    """From `path`, else from NVIDIA's wheel, else by the system's loader. Raises IdLibraryError."""
-    if path is None and kind == "nccl" and (nvidia := importlib.util.find_spec("nvidia")):
-        wheels = (
-            Path(root, "nccl/lib/libnccl.so.2") for root in nvidia.submodule_search_locations or ()
-        )
-        path = next((str(wheel) for wheel in wheels if wheel.exists()), None)
-    return IdLibrary(kind, path or {"nccl": "libnccl.so.2", "flagcx": "libflagcx.so"}[kind])
+def load_library(kind: str, setting: str | None = None) -> IdLibrary:
+    """Raises IdLibraryError. There is no falling back, as only the library's own IDs work."""
+    return IdLibrary(kind, find_library(kind, setting))
+
+
+def find_library(kind: str, setting: str | None) -> str:
+    """What to give the system's loader. This loads nothing."""
+    if kind not in BY_KIND:
+        raise IdLibraryError(f"this version of meshgate cannot make {kind} IDs; upgrade it")
+    if setting := (setting or "").strip():
+        return os.path.expanduser(setting)  # noqa: PTH111 - Path would drop the "./" of a path.
+    name = BY_KIND[kind].file_name
+    if _is_loaded(name):  # By torch, say. It is the one that this process will communicate with.
+        return name
+    in_wheels = (Path(folder, "nvidia", kind, "lib", name) for folder in sys.path)
+    return str(next(filter(os.path.isfile, in_wheels), name))
+
+
+def _is_loaded(name: str) -> bool:
+    try:
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _as_library_error() -> Iterator[None]:
+    try:
+        yield
+    except CallError as error:
+        raise IdLibraryError(str(error)) from None

@@ -6,6 +6,10 @@ import re
 
 ID_BYTES = {"random": 128, "nccl": 128, "flagcx": 256}
 _SIZES = sorted(set(ID_BYTES.values()))
+_UNPADDED = (
+    "It looks like Paddle's form, which drops each byte's leading zero and so cannot be decoded; "
+    "print two digits a byte"
+)
 
 
 class UniqueId:
@@ -21,17 +25,17 @@ class UniqueId:
     @classmethod
     def from_hex(cls, text: str) -> UniqueId:
         """Reads what `hex` wrote, in either case and with any whitespace around it."""
-        digits = text.strip()
+        if not isinstance(text, str):
+            raise TypeError(f"an ID's hex is a string, not {type(text).__name__}")
+        digits = text.lstrip("\ufeff").strip()  # Some editors start a file with that mark.
+        if digits[:2].lower() == "0x":
+            raise ValueError("an ID's hex has no 0x in front")
         if stray := re.search("[^0-9a-fA-F]", digits):
             raise ValueError(f"an ID is all hex digits, but character {stray.start() + 1} is not")
         if len(digits) / 2 not in _SIZES:
-            hint = (
-                ". It looks like Paddle's form, which drops each byte's leading zero and so cannot "
-                "be decoded; print two digits a byte"
-            )
+            hint = f". {_UNPADDED}" if _is_unpadded(digits) else ""
             raise ValueError(
-                f"an ID has 256 hex digits, or 512 for FlagCX, not {len(digits)}"
-                + (hint if _is_unpadded(digits) else "")
+                f"an ID has 256 hex digits, or 512 for FlagCX, not {len(digits)}{hint}"
             )
         return cls(bytes.fromhex(digits))
 
@@ -56,5 +60,6 @@ class UniqueId:
 
 
 def _is_unpadded(digits: str) -> bool:
-    # Unpadded, a byte takes one digit or two.
-    return any(n <= len(digits) < 2 * n for n in _SIZES)
+    """Whether some ID, printed without leading zeros, gives these digits."""
+    most_pairs = len(re.findall("[^0].", digits))  # A two-digit byte never starts with 0.
+    return any(0 <= len(digits) - size <= most_pairs for size in _SIZES)

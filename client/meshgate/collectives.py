@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from dataclasses import dataclass
 
@@ -23,12 +24,12 @@ _BACKEND_DTYPES = {
     "flagcx": _COMMON_DTYPES,
 }
 _REDUCTIONS = ("SUM", "PROD", "MAX", "MIN", "AVG")
+_LAST_REDUCTION = 2**31 - 1
 
 # Other backends, such as gloo, have a few more.
 _DTYPES = (*_BACKEND_DTYPES["nccl"], "bool", "int16", "complex64", "complex128")
 _DTYPE_ALIASES = {
     "char": "int8",
-    "byte": "uint8",
     "short": "int16",
     "int": "int32",
     "long": "int64",
@@ -40,6 +41,8 @@ _DTYPE_ALIASES = {
     "double": "float64",
     "fp64": "float64",
     "float8_e4m3fn": "float8_e4m3",
+    "float8e4m3": "float8_e4m3",
+    "float8e5m2": "float8_e5m2",
     "fp8_e4m3": "float8_e4m3",
     "fp8_e5m2": "float8_e5m2",
 }
@@ -55,6 +58,9 @@ _OPERATIONS = (
     "scatter",
     "send_recv",
 )
+# One side's send is the other's recv, and the two must come out as the same declaration.
+_OPERATION_SPELLINGS = {name.replace("_", ""): name for name in _OPERATIONS}
+_OPERATION_SPELLINGS |= {"send": "send_recv", "recv": "send_recv"}
 
 
 @dataclass(frozen=True, init=False)
@@ -66,8 +72,8 @@ class Collective:
     reduction: str | None
 
     def __init__(self, operation: str, dtype: object, reduction: object = None) -> None:
-        spellings = {known.replace("_", ""): known for known in _OPERATIONS}
-        if (name := spellings.get(_word(operation).lower().replace("_", ""))) is None:
+        spelling = re.sub("[-_ ]", "", _word(operation).lower())
+        if (name := _OPERATION_SPELLINGS.get(spelling)) is None:
             raise _unknown("collective", operation, _OPERATIONS)
         if name in _REDUCING:
             reduction = reduction_name("SUM" if reduction is None else reduction)
@@ -78,6 +84,11 @@ class Collective:
 
 def dtype_name(dtype: object) -> str:
     """The one name for "half", `torch.float16`, `numpy.float16` and the like."""
+    if dtype is float or dtype is int:
+        raise ValueError(
+            f"Python's {_word(dtype)} has 64 bits in torch and numpy, and C's has 32: "
+            f'say "{_word(dtype)}32" or "{_word(dtype)}64"'
+        )
     word = _word(dtype).lower()
     if (name := _DTYPE_ALIASES.get(word, word)) not in _DTYPES:
         raise _unknown("dtype", dtype, _DTYPES)
@@ -88,8 +99,9 @@ def reduction_name(reduction: object) -> str:
     """SUM, PROD, MIN, MAX, AVG, or UDF_<n> for the user-defined reduction with value n."""
     word = _word(reduction).upper()
     name = _REDUCTION_ALIASES.get(word, word)
-    user_defined = re.fullmatch("UDF_([1-9][0-9]{0,8})", name)
-    if not (name in _REDUCTIONS or (user_defined and int(user_defined[1]) >= len(_REDUCTIONS))):
+    number = re.fullmatch("UDF_([1-9][0-9]{0,9})", name)
+    is_user_defined = number and len(_REDUCTIONS) <= int(number[1]) <= _LAST_REDUCTION
+    if not (name in _REDUCTIONS or is_user_defined):
         raise _unknown("reduction", reduction, (*_REDUCTIONS, "UDF_<n> with n from 5"))
     return name
 
@@ -103,21 +115,24 @@ def dtype_value(dtype: object, backend: str) -> int:
 
 
 def dtype_from_value(value: int, backend: str) -> str:
-    allowed = _dtypes_of(backend)
+    """The reverse of `dtype_value`."""
+    allowed, value = _dtypes_of(backend), operator.index(value)
     if not 0 <= value < len(allowed):
         raise ValueError(f"{backend} has dtypes 0 to {len(allowed) - 1}, not {value}")
     return allowed[value]
 
 
 def reduction_value(reduction: object, backend: str) -> int:
+    """The backend's enum value. That of UDF_<n> is n."""
     _dtypes_of(backend)
     name = reduction_name(reduction)
     return _REDUCTIONS.index(name) if name in _REDUCTIONS else int(name.removeprefix("UDF_"))
 
 
 def reduction_from_value(value: int, backend: str) -> str:
+    """The reverse of `reduction_value`."""
     _dtypes_of(backend)
-    if value < 0:
+    if not 0 <= (value := operator.index(value)) <= _LAST_REDUCTION:
         raise ValueError(f"{backend} has no reduction {value}")
     return _REDUCTIONS[value] if value < len(_REDUCTIONS) else f"UDF_{value}"
 
@@ -129,9 +144,9 @@ def _dtypes_of(backend: str) -> tuple[str, ...]:
 
 
 def _word(thing: object) -> str:
-    """The last word of "torch.bfloat16", of an enum member's name, or of a class's."""
+    """The last word of "torch.bfloat16" or "ncclSum", or of an enum member's or a class's name."""
     name = getattr(thing, "__name__", None) or getattr(thing, "name", None) or thing
-    return str(name).strip().rpartition(".")[2]
+    return re.sub("^(nccl|flagcx)", "", str(name).strip().rpartition(".")[2])
 
 
 def _unknown(what: str, given: object, allowed: tuple[str, ...]) -> ValueError:

@@ -1,24 +1,40 @@
-"""The minting process. It answers each line with "ok ANSWER" or "error WHY", until stdin ends."""
+"""The minting process. minters.py starts it as a bare script, with a socket for stdin.
 
+It says "ok VERSION", then "ok ID" for each line that it hears, until the socket closes. If the
+library fails, it says "error WHY" and exits. If the library hangs, SIGALRM ends it.
+"""
+
+import importlib.util
 import os
+import signal
 import sys
 
-from meshgate._errors import IdLibraryError
-from meshgate._id_libraries import load_library
 
+def main(calls_file: str, id_kind: str, library_path: str, patience: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the coordinator.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # This is meshgate._id_calls. Importing it by name would load gRPC, and take ten times as long.
+    spec = importlib.util.spec_from_file_location("id_calls", calls_file)
+    assert spec and spec.loader
+    spec.loader.exec_module(calls := importlib.util.module_from_spec(spec))
 
-def main(id_kind: str, path: str) -> None:
-    # The library logs to stdout.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    for question in sys.stdin:
-        try:
-            library = load_library(id_kind, path or None)
-            answer = library.version if question == "version\n" else library.mint().hex()
-            print("ok", answer, file=answers)
-        except IdLibraryError as error:
-            print("error", *str(error).split(), file=answers)
-    os._exit(0)  # The library's listener threads would hold up a normal exit.
+    def say(word: str, text: str) -> None:
+        signal.alarm(0)
+        os.write(0, " ".join([word, *text.split()]).encode(errors="replace") + b"\n")
+
+    try:
+        signal.alarm(int(patience))
+        library = calls.BY_KIND[id_kind](library_path)
+        say("ok", library.version)
+        for _ in sys.stdin.buffer:
+            signal.alarm(int(patience))
+            say("ok", library.mint().hex())
+    except calls.CallError as error:
+        say("error", str(error))
+    except ConnectionError:
+        pass  # The coordinator has died with an answer unread.
+    os._exit(0)  # The library's exit handlers have nothing to save, and its threads still run.
 
 
 if __name__ == "__main__":

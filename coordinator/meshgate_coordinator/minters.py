@@ -1,25 +1,33 @@
 """Real IDs made on the coordinator's side, in one child process per generation.
 
 Each ID leaves a thread and a listening socket in the process that made it, and the library can
-crash. A child takes both with it when it ends.
+crash. A child takes both with it when it ends, so the coordinator itself never loads the library.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import signal
+import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
+from meshgate import _id_calls
+from meshgate._id_libraries import find_library
+from meshgate_coordinator import minter_child
 from meshgate_coordinator.core.effects import Mint, StopMinter
 from meshgate_coordinator.core.problems import Kind, RejectedError
 
 if TYPE_CHECKING:
     from meshgate_coordinator.engine import Engine
 
-_PATIENCE = 30.0
+MOST_CHILDREN = 256
+PATIENCE = 30
 _RETRY_PROBE_AFTER = 5.0
+_SIGNALS = {-number.value: number.name for number in signal.Signals}
 
 
 class _MinterError(Exception):
@@ -27,26 +35,48 @@ class _MinterError(Exception):
 
 
 class _Child:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self.process = process
+    """minter_child.py is the other end. Whatever goes wrong with it is a _MinterError."""
 
-    async def ask(self, question: str) -> str:
-        """minter_child.py is the other end."""
-        assert self.process.stdin and self.process.stdout
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+
+    async def version(self) -> str:
+        """The first thing that it says."""
+        return await self._hear(2 * PATIENCE)
+
+    async def mint(self) -> bytes:
+        self._writer.write(b"\n")
+        return bytes.fromhex(await self._hear(2 * PATIENCE))
+
+    async def watch(self) -> NoReturn:
+        """For while it has nothing to answer."""
+        while True:
+            await self._hear(None)
+
+    async def _hear(self, timeout: float | None) -> str:
+        hung = _MinterError(f"the coordinator's minter hung for {PATIENCE} s")
         try:
-            self.process.stdin.write(f"{question}\n".encode())
-            line = await asyncio.wait_for(self.process.stdout.readline(), _PATIENCE)
-        except asyncio.TimeoutError:
-            raise _MinterError(f"the coordinator's minter hung for {_PATIENCE:g} s") from None
-        except (OSError, RuntimeError):
+            line = await asyncio.wait_for(self._reader.readline(), timeout)
+        except asyncio.TimeoutError:  # It is too stuck even for its own alarm.
+            raise hung from None
+        except (OSError, ValueError):
             line = b""
-        word, _, answer = line.decode(errors="replace").strip().partition(" ")
-        if word != "ok":
-            raise _MinterError(answer or await self.death())
-        return answer
-
-    async def death(self) -> str:
-        return f"the coordinator's minter exited with code {await self.process.wait()}"
+        if line.endswith(b"\n"):
+            word, _, text = line.decode(errors="replace").strip().partition(" ")
+            if word == "ok":
+                return text
+            raise _MinterError(f"the coordinator's minter failed: {text}")
+        if (code := await _end(self._process)) == -signal.SIGALRM:
+            raise hung
+        how = f"was killed by {_SIGNALS[code]}" if code in _SIGNALS else f"exited with code {code}"
+        raise _MinterError(f"the coordinator's minter {how}")
 
 
 class Minters:
@@ -70,14 +100,14 @@ class Minters:
             if not self.is_probed(id_kind):
                 try:
                     async with self._child(id_kind) as child:
-                        self._versions[id_kind] = await child.ask("version")
+                        found: str | _MinterError = await child.version()
                 except _MinterError as error:
-                    self._versions[id_kind] = error
-                self._probed_at[id_kind] = self._engine.now()
+                    found = error
+                self._versions[id_kind], self._probed_at[id_kind] = found, self._engine.now()
 
     def version(self, id_kind: str) -> str | None:
         if isinstance(version := self._versions.get(id_kind), _MinterError):
-            message = f"the coordinator cannot mint {id_kind} IDs: {version}"
+            message = f"{id_kind} IDs cannot be made with mint=coordinator, as {version}"
             raise RejectedError(Kind.ID_LIBRARY, message)
         return version
 
@@ -88,59 +118,95 @@ class Minters:
                 running[0].cancel()
             return
         if key not in self._running:
+            if len(self._running) >= MOST_CHILDREN:
+                why = f"the coordinator already mints for {MOST_CHILDREN} jobs, the limit"
+                self._lose(*key, f"{why}; use mint=leader")
+                return
             orders: asyncio.Queue[Mint] = asyncio.Queue()
-            task = asyncio.create_task(self._serve(order, orders))
+            task = asyncio.create_task(self._serve(*key, order.id_kind, orders))
             self._running[key] = task, orders
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         self._running[key][1].put_nowait(order)
 
     async def close(self) -> None:
+        self._running.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _serve(self, first: Mint, orders: asyncio.Queue[Mint]) -> None:
-        engine, key = self._engine, (first.job, first.generation)
-
-        async def mint_forever(child: _Child) -> str:
-            try:
-                while True:
-                    order = await orders.get()
-                    id = bytes.fromhex(await child.ask("mint"))
-                    engine.registry.minted(*key, order.communicator, id, engine.now())
-                    engine.poke()
-            except _MinterError as error:
-                return str(error)
-
+    async def _serve(
+        self, job: str, generation: int, id_kind: str, orders: asyncio.Queue[Mint]
+    ) -> None:
+        engine = self._engine
         try:
-            async with self._child(first.id_kind) as child:
-                ends = [asyncio.create_task(end) for end in (mint_forever(child), child.death())]
-                try:
-                    why = await next(asyncio.as_completed(ends))
-                finally:
-                    for end in ends:
-                        end.cancel()
+            async with self._child(id_kind) as child:
+                self._check_version(job, id_kind, await child.version())
+                while (job, generation) in self._running:
+                    order = await _next_order(orders, child)
+                    id = await child.mint()
+                    engine.registry.minted(job, generation, order.communicator, id, engine.now())
+                    engine.poke()
         except _MinterError as error:
-            why = str(error)
-        self._running.pop(key, None)
-        engine.registry.minter_lost(*key, why, engine.now())
-        engine.poke()
+            self._lose(job, generation, str(error))
+
+    def _check_version(self, name: str, id_kind: str, version: str) -> None:
+        """The library may have been replaced since the job's members were let in."""
+        self._versions[id_kind] = version
+        job = self._engine.registry.jobs.get(name)
+        if job and (theirs := job.spec.id_version) not in (None, version):
+            raise _MinterError(
+                f"the coordinator's {id_kind} is now {version}, and the job's is {theirs}"
+            )
+
+    def _lose(self, job: str, generation: int, why: str) -> None:
+        self._running.pop((job, generation), None)
+        self._engine.registry.minter_lost(job, generation, why, self._engine.now())
+        self._engine.poke()
 
     @contextlib.asynccontextmanager
     async def _child(self, id_kind: str) -> AsyncIterator[_Child]:
         try:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "meshgate_coordinator.minter_child"),
-                *(id_kind, self._libraries.get(id_kind) or ""),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-            )
+            process, line = _start(id_kind, find_library(id_kind, self._libraries.get(id_kind)))
         except OSError as error:
             raise _MinterError(f"the coordinator's minter did not start: {error}") from None
         try:
-            yield _Child(process)
+            reader, writer = await asyncio.open_unix_connection(sock=line)
+            with contextlib.closing(writer):
+                yield _Child(process, reader, writer)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+            await _end(process)
+
+
+def _start(id_kind: str, library: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Not in the event loop's own way: uvloop forks, which copies the page tables of the whole
+    coordinator and runs gRPC's fork handlers."""
+    script = (minter_child.__file__, _id_calls.__file__, id_kind, library, str(PATIENCE))
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        # The library logs to stdout, so that joins the coordinator's log.
+        command = [sys.executable, "-I", "-S", *script]
+        process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=2)
+        return process, socket.socket(fileno=ours.detach())
+
+
+async def _next_order(orders: asyncio.Queue[Mint], child: _Child) -> Mint:
+    """Raises _MinterError if the child dies meanwhile."""
+    order, death = asyncio.create_task(orders.get()), asyncio.create_task(child.watch())
+    try:
+        await asyncio.wait([order, death], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        order.cancel()
+        death.cancel()
+        _, end = await asyncio.gather(order, death, return_exceptions=True)
+    if isinstance(end, _MinterError):
+        raise end
+    return order.result()
+
+
+async def _end(process: subprocess.Popen[bytes]) -> int:
+    """The exit code. A process that is already on its way out keeps its own."""
+    process.kill()
+    while (code := process.poll()) is None:
+        await asyncio.sleep(0.005)
+    return code

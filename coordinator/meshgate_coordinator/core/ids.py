@@ -60,7 +60,7 @@ class Ids:
         self._kind = spec.id_kind
         self._by_leader = spec.minted_by == "leader"
         self.by_coordinator = spec.minted_by == "coordinator"
-        self._asked: set[Communicator] = set()
+        self._asked = {record.communicator for record in ledger.table(IdRecord).values()}
         self._asked_of: dict[Member, dict[Communicator, None]] = {}
         self._orphaned: set[Communicator] = set()
         self._defaults: dict[tuple[str, int], bytes] = {}
@@ -83,7 +83,6 @@ class Ids:
         self._mesh.require_admitted(wait.rank, "an ID")
         if self._ledger.get(IdRecord, communicator.key):
             return self._waits.reply(wait, self._stored(communicator))
-        self._check_room(communicator)
         title = f"the ID of {communicator}"
         topic = self._waits.add(
             wait,
@@ -111,7 +110,8 @@ class Ids:
         if {len(one) for one in ids} != {ID_BYTES[self._kind]}:
             message = f"a {self._kind} ID has {ID_BYTES[self._kind]} bytes"
             raise RejectedError(Kind.INVALID_REQUEST, message)
-        self._check_room(communicator)
+        if problem := self._no_room_for(communicator):
+            raise RejectedError.of(problem)
         self.minted(communicator, ids)
         self._waits.reply(wait)
 
@@ -126,18 +126,20 @@ class Ids:
     def confirm(self, wait: Wait, communicator: Communicator) -> None:
         """One rank's word is enough: no rank's communicator is up until all have checked in."""
         self._mesh.require_admitted(wait.rank, "to confirm an ID")
-        if record := self._ledger.get(IdRecord, communicator.key):
-            self._ledger.put(replace(record, confirmed=True), communicator.key)
-        elif self._kind != "random":
+        record = self._ledger.get(IdRecord, communicator.key)
+        if not record and self._kind != "random":
             raise RejectedError(Kind.INVALID_REQUEST, f"{communicator} has no ID to confirm")
+        if record and not record.confirmed:  # A group of any size costs one write.
+            self._ledger.put(replace(record, confirmed=True), communicator.key)
         self._waits.reply(wait)
 
     def lose_minter(self) -> Communicator | None:
         """The coordinator's child has gone. Returns a communicator that still needed it, if any."""
         records = self._ledger.table(IdRecord).values()
         self._orphaned = {record.communicator for record in records}
-        unconfirmed = (record.communicator for record in records if not record.confirmed)
-        return next(unconfirmed, None) or next(iter(self._asked - self._orphaned), None)
+        unconfirmed = {record.communicator for record in records if not record.confirmed}
+        needy = unconfirmed | (self._asked - self._orphaned)
+        return min(needy, key=lambda communicator: communicator.key, default=None)
 
     def _serve(self, topic: _Wanted) -> None:
         communicator = topic.communicator
@@ -145,6 +147,9 @@ class Ids:
             return
         if self._kind == "random":
             self._waits.resolve(topic, (self._derived(communicator),))
+            return
+        if problem := self._no_room_for(communicator):
+            self._waits.resolve(topic, problem)
             return
         self._asked.add(communicator)
         if self._by_leader:
@@ -168,14 +173,17 @@ class Ids:
             return Problem(Kind.FINISHED, message, self._mesh.holder(leader).name)
         return record.ids
 
-    def _check_room(self, communicator: Communicator) -> None:
+    def _no_room_for(self, communicator: Communicator) -> Problem | None:
         limit = limits.IDS_PER_RANK * self._mesh.topology.world_size
         limit = max(limit, limits.KEYS_OR_IDS_IN_ANY_JOB)
         if self.by_coordinator:
             limit = limits.COORDINATOR_MINTED_IDS
-        if communicator not in self._asked and len(self._asked) >= limit:
-            message = f'job "{self._mesh.job}" has {limit:,} IDs in this generation, the limit'
-            raise RejectedError(Kind.LIMIT_EXCEEDED, message)
+        if communicator in self._asked or len(self._asked) < limit:
+            return None
+        message = f'job "{self._mesh.job}" has {limit:,} IDs in this generation, the limit'
+        if self.by_coordinator:
+            message += " with mint=coordinator"
+        return Problem(Kind.LIMIT_EXCEEDED, message)
 
     def _default(self, axis: str, first_rank: int) -> bytes:
         is_world = not axis or len(self._axes) == 1

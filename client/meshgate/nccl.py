@@ -1,0 +1,156 @@
+"""Turns a group into a live NCCL communicator, through NVIDIA's nccl4py.
+
+with meshgate.join(job="gpt2", topology={"dp": 4, "tp": 2}, id_kind="nccl") as worker:
+    communicator = meshgate.nccl.init_communicator(worker.group("tp"))
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from meshgate._background import block_on
+from meshgate._errors import IdLibraryError, InvalidRequestError, WaitTimeoutError
+from meshgate._joining import read_timeout
+from meshgate._readers import named
+from meshgate._unique_id import UniqueId
+
+try:
+    import nccl.core
+    from cuda.core import Device
+    from nccl.bindings.nccl import NCCLError, Result
+except ImportError as _error:
+    raise ImportError(
+        f"meshgate.nccl needs nccl4py ({_error}); install meshgate with its `nccl` extra"
+    ) from _error
+
+if TYPE_CHECKING:
+    from meshgate import Group, aio
+
+__all__ = ["init_communicator"]
+
+_POLL = 0.05
+
+# An ID's listener closes once its ranks have checked in, so a second use could only hang.
+_spent: set[tuple[bytes, int]] = set()
+
+
+def init_communicator(
+    group: Group | aio.Group,
+    name: str = "",
+    *,
+    device: int | None = None,
+    config: nccl.core.NCCLConfig | None = None,
+    timeout: float = 600.0,
+) -> nccl.core.Communicator:
+    """Gets the group's ID, forms its communicator and confirms the ID. All its ranks must call.
+
+    `name` tells a group's communicators apart; each can be formed once in a generation. `device`
+    defaults to the GPU of the worker's local rank, and becomes this thread's current one. The
+    communicator is the caller's to destroy.
+
+    Raises GenerationEndedError if a peer is lost meanwhile, WaitTimeoutError after `timeout`
+    seconds, and IdLibraryError if CUDA or NCCL fails.
+    """
+    rank, view, which = group._rank, group._view, group._communicator(name)
+    timeout = named("timeout", read_timeout, timeout)
+    deadline = time.monotonic() + timeout
+    what = f"the NCCL communicator of the {','.join(which.axes) or 'world'} group of rank "
+    what += f'{group.ranks[0]} ("{name}")' if name else str(group.ranks[0])
+
+    def go_on() -> None:
+        rank.check(view)
+        if time.monotonic() > deadline:
+            raise WaitTimeoutError(
+                f"{what} did not form in {timeout:g} s, though this rank has its ID. Each of its "
+                f"{group.size} ranks must call init_communicator, and reach the others and the "
+                "ID's maker; NCCL_DEBUG=INFO shows how far they get"
+            )
+
+    if (kind := view.placement.id_kind) != "nccl":
+        raise InvalidRequestError(f'NCCL accepts no {kind} ID: the job needs id_kind="nccl"')
+    _check_version(rank.state.hello.id_version)
+    gpu = _use_gpu(device, view.placement.first_local_rank)
+    id = block_on(rank.unique_id(view, which, timeout))
+    if (use := (sha256(bytes(id)).digest(), group.rank)) in _spent:
+        raise InvalidRequestError(
+            f"the ID of {what} has been used, and works only once; give another `name`"
+        )
+    _spent.add(use)
+    try:
+        communicator = _watched(lambda: _form(gpu, group.size, group.rank, id, config), go_on)
+    except NCCLError as error:
+        rank.check(view)  # NCCL's error is only the symptom, if a peer has been lost.
+        raise IdLibraryError(f"{what} did not form: {error}") from error
+    try:
+        block_on(rank.confirm(view, which, timeout))
+    except BaseException:
+        communicator.abort()
+        raise
+    return communicator
+
+
+def _check_version(reported: str) -> None:
+    loaded = nccl.core.get_version().libnccl
+    if not loaded or str(loaded.version) != reported:
+        raise IdLibraryError(
+            f"this rank joined with NCCL {reported}, but nccl4py has loaded {loaded or 'none'}; "
+            "give that one's path as nccl_library"
+        )
+
+
+def _use_gpu(index: int | None, local_rank: int) -> Device:
+    try:
+        if index is None:  # A scheduler may show each rank all of the node's GPUs, or only its own.
+            index = local_rank % max(len(Device.get_all_devices()), 1)
+        gpu = Device(index)
+        gpu.set_current()
+    except Exception as error:  # cuda.core's errors have no common public class.
+        raise IdLibraryError(f"NCCL needs a GPU, and this rank cannot use one: {error}") from error
+    return gpu
+
+
+def _form(
+    gpu: Device, size: int, rank: int, id: UniqueId, config: nccl.core.NCCLConfig | None
+) -> nccl.core.Communicator:
+    gpu.set_current()  # Each thread has its own.
+    theirs = nccl.core.UniqueId.from_bytes(bytes(id))
+    communicator = nccl.core.Communicator.init(size, rank, theirs, config)
+    # One that is configured not to block is not up yet.
+    while (state := communicator.get_async_error()) == Result.InProgress:
+        time.sleep(_POLL)
+    if state != Result.Success:
+        communicator.abort()
+        raise NCCLError(state)
+    return communicator
+
+
+def _watched(
+    form: Callable[[], nccl.core.Communicator], go_on: Callable[[], None]
+) -> nccl.core.Communicator:
+    """NCCL waits for ever for a rank that has died, and cannot be interrupted. So it waits on a
+    thread of its own, which is left behind if `go_on` raises."""
+    outcome: Future[nccl.core.Communicator] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(form())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def discard(late: Future[nccl.core.Communicator]) -> None:
+        if not late.exception():
+            late.result().abort()
+
+    threading.Thread(target=run, name="meshgate-nccl-init", daemon=True).start()
+    try:
+        while not wait([outcome], _POLL).done:
+            go_on()
+    except BaseException:
+        outcome.add_done_callback(discard)
+        raise
+    return outcome.result()
