@@ -1,31 +1,119 @@
-"""`describe`: finds the adapter for a model."""
+"""`describe`: finds the adapter for a model, and adds what the caller says about its call."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
+from ._nodes import Module, SpecError, Tensor, walk
 from ._spec import ModelSpec
 
-# An adapter is a module with `describe(model, *, weights) -> ModelSpec | None`, which answers None
-# for what is not its own. It is tried only once the program has imported the framework.
-_ADAPTERS = {"torch": "torch"}
+# A framework's package, and the module in `_adapters` for it. An adapter is tried only once the
+# program has imported its framework: until then no model of that framework can exist.
+_ADAPTERS = {
+    "torch": "torch",
+    "tvm": "tvm",
+    "mindspore": "mindspore",
+    "paddle": "paddle",
+    "jax": "jax",
+}
+ENTRY_POINTS = "meshgate.adapters"
 
 
-def describe(model: object, *, weights: bool = False) -> ModelSpec:
-    """The spec of a model."""
-    import sys
+class Adapter(Protocol):
+    def __call__(self, model: object, /, *, weights: bool) -> ModelSpec | None:
+        """The model's spec, or None for what is not this adapter's to describe."""
 
+
+def describe(
+    model: object,
+    *,
+    weights: bool = False,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    result: Any = None,
+    layouts: bool | Sequence[Any] | Mapping[int | str, Any] = False,
+    sparse_rules: Mapping[Any, Any] | None = None,
+) -> ModelSpec:
+    """The spec of a model, an exported program, or the path of a model file. Runs no model.
+
+    Args:
+        weights: Add a checksum of every tensor's values. Otherwise only structure is covered.
+        args, kwargs, result: An example call, whose trees and tensors become the call signature.
+        layouts: Take the signature from type hints instead. True takes them as they are; layouts
+            by position, or by name with "return" for the result, override them.
+        sparse_rules: For each operator, the functions that implement it for sparse inputs.
+
+    Raises:
+        TypeError: No adapter knows this sort of object.
+        SpecError: The model or file cannot be described; the message says why.
+        OSError: The file cannot be read.
+    """
+    has_example = args is not None or kwargs is not None or result is not None
+    has_layouts = layouts is not False
+    if has_example and has_layouts:
+        raise SpecError("give an example call or layouts, not both: an example has its layouts")
+    spec = _structure(model, weights, has_example or has_layouts or bool(sparse_rules))
+    if weights:
+        _check_has_checksums(spec)
+    if has_example:
+        from ._examples import signature_of_example
+
+        spec = replace(spec, signature=signature_of_example(args, kwargs, result))
+    if has_layouts:
+        from ._hints import called_function, signature_of_hints
+
+        spec = replace(spec, signature=signature_of_hints(called_function(model), layouts))
+    if sparse_rules:
+        from ._hints import read_sparse_rules
+
+        spec = replace(spec, sparse_rules=read_sparse_rules(sparse_rules))
+    return spec
+
+
+def _structure(model: object, weights: bool, has_call: bool) -> ModelSpec:
     if isinstance(model, ModelSpec):
         return model
     if isinstance(model, str | os.PathLike):
         from ._files import describe_path
 
         return describe_path(model, weights=weights)
+    if isinstance(model, type):
+        raise TypeError(f"cannot describe the class {model.__name__}: give an instance of it")
+    for adapter in _adapters():
+        if (spec := adapter(model, weights=weights)) is not None:
+            return spec
+    if has_call and callable(model):
+        return ModelSpec(Module(getattr(model, "__name__", type(model).__name__)), "function")
+    raise TypeError(
+        f"cannot describe an object of type {type(model).__name__}: give a model of torch, TVM, "
+        f"MindSpore, Paddle, JAX or Flax, or a path, or add an adapter under {ENTRY_POINTS!r}"
+    )
+
+
+def _adapters() -> Iterator[Adapter]:
+    # Installed adapters go first, so that one can take over a subclass of a known framework's.
+    for entry in _entry_points():
+        if entry.name in sys.modules:
+            yield entry.load()
     for framework, name in _ADAPTERS.items():
-        if framework in sys.modules:
-            adapter = importlib.import_module(f"{__package__}._adapters.{name}")
-            spec: ModelSpec | None = adapter.describe(model, weights=weights)
-            if spec is not None:
-                return spec
-    raise TypeError(f"cannot describe a {type(model).__name__}: expected a torch.nn.Module")
+        if sys.modules.get(framework):
+            yield importlib.import_module(f"{__package__}._adapters.{name}").describe
+
+
+@functools.cache
+def _entry_points() -> list[Any]:
+    from importlib.metadata import entry_points
+
+    return sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: (entry.name, entry.value))
+
+
+def _check_has_checksums(spec: ModelSpec) -> None:
+    tensors = [node for _, node in walk(spec.root) if isinstance(node, Tensor)]
+    if not all(tensor.checksum for tensor in tensors):
+        raise SpecError("values cannot be compared: this spec was made without weights=True")

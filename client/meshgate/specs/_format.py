@@ -56,11 +56,21 @@ def digest(spec: ModelSpec) -> str:
 
 
 def to_json(spec: ModelSpec) -> bytes:
-    fields = [f' "{name}": {_readable(value)},\n' for name, value in _header(spec).items()]
-    entries = ",\n".join(f"  {_readable(entry)}" for entry in _entries(spec))
-    data = f'{{\n{"".join(fields)} "entries": [\n{entries}\n ]\n}}\n'.encode()
+    document = {**_header(spec), "entries": list(_entries(spec))}
+    data = f"{_in_lines(document, '')}\n".encode()
     _check_size(data)
     return data
+
+
+def _in_lines(value: Any, indent: str) -> str:
+    """JSON with each item of the outermost lists on one line."""
+    inner = f"{indent} "
+    if value and isinstance(value, dict) and len(indent) < 2:
+        lines = (f"{inner}{_readable(k)}: {_in_lines(v, inner)}" for k, v in value.items())
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if value and isinstance(value, list | tuple):
+        return "[\n" + ",\n".join(inner + _readable(item) for item in value) + f"\n{indent}]"
+    return _readable(value)
 
 
 def write(spec: ModelSpec, path: str | os.PathLike[str]) -> None:

@@ -108,7 +108,7 @@ def _render(value: Any, depth: int) -> str | None:
 def _render_foreign(value: Any, depth: int) -> str | None:
     if is_a(value, "torch", "dtype") or is_a(value, "numpy", "dtype"):
         return dtype_name(value)
-    if is_a(value, "paddle", "DataType", "VarType") or is_a(value, "mindspore", "Type"):
+    if is_a(value, "paddle", "dtype", "DataType", "VarType") or is_a(value, "mindspore", "Type"):
         return dtype_name(value)
     if is_a(value, "numpy", "generic"):
         return render(value.item(), depth + 1)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._nodes import Layout, Module, ModuleKind, Node, SpecError, Tensor, TensorKind, join
-from .._settings import attributes, dtype_name, is_a
+from .._checkpoints import checkpoint_spec
+from .._nodes import Effect, ModuleKind, Node, SpecError, Tensor, TensorKind
+from .._settings import attributes, dtype_name, is_a, render
 from .._spec import ModelSpec
-from ._common import Walk, checksum
+from ._common import Above, Walk, checksum, kind_of, layout_of, no_values
 
 # Wrappers are known by type, since a real child may well be called `module`.
 _WRAPPERS = {
@@ -29,13 +32,6 @@ _KINDS: dict[type, ModuleKind] = {
     nn.ParameterList: "parameter_list",
     nn.ParameterDict: "parameter_dict",
 }
-_LAYOUTS: dict[torch.layout, Layout] = {
-    torch.sparse_coo: "coo",
-    torch.sparse_csr: "csr",
-    torch.sparse_csc: "csc",
-    torch.sparse_bsr: "bsr",
-    torch.sparse_bsc: "bsc",
-}
 # How a module is being run, as opposed to what it computes.
 _NOT_SETTINGS = frozenset(vars(nn.Module())) | {
     "forward",
@@ -48,8 +44,25 @@ _NOT_SETTINGS = frozenset(vars(nn.Module())) | {
 
 def describe(model: object, *, weights: bool) -> ModelSpec | None:
     if isinstance(model, nn.Module):
-        return ModelSpec(_ModuleWalk(weights=weights).module("", model, frozenset()), "torch")
+        return ModelSpec(_ModuleWalk(weights=weights).root(model), "torch")
+    if is_a(model, "torch", "ExportedProgram"):
+        from .torch_export import describe_program
+
+        return describe_program(model, weights=weights)
+    if isinstance(model, Mapping) and model and all(map(torch.is_tensor, model.values())):
+        return checkpoint_spec(((str(k), _stored(k, v, weights)) for k, v in model.items()), {})
     return None
+
+
+def _stored(name: str, tensor: torch.Tensor, weights: bool) -> Tensor:
+    """An entry of a state dict, which knows no more than a file does."""
+    taken = checksum_of(name, tensor) if weights else None
+    return replace(describe_tensor("parameter", tensor), trainable=None, checksum=taken)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = _wrapped(module)
+    return module if inner is None else unwrapped(inner)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
@@ -59,25 +72,19 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     return None
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
-    return _LAYOUTS.get(tensor.layout, "dense")
-
-
-def describe_tensor(walk: Walk, path: str, kind: TensorKind, tensor: torch.Tensor) -> Tensor:
-    lazy = nn.parameter.is_lazy(tensor)
+def describe_tensor(
+    kind: TensorKind, tensor: torch.Tensor, tied_to: str | None = None, taken: str | None = None
+) -> Tensor:
+    shape = None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+    trainable = tensor.requires_grad if kind == "parameter" else None
     return Tensor(
-        kind,
-        None if lazy else tuple(tensor.shape),
-        dtype_name(tensor.dtype),
-        layout_of(tensor),
-        tensor.requires_grad if kind == "parameter" else None,
-        *walk.identify(path, tensor, lambda: _checksum(path, tensor)),
+        kind, shape, dtype_name(tensor.dtype), layout_of(tensor), trainable, tied_to, taken
     )
 
 
-def _checksum(path: str, tensor: torch.Tensor) -> str:
+def checksum_of(path: str, tensor: torch.Tensor) -> str:
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
-        raise SpecError(f"weights=True needs values, and {path} has none yet")
+        raise no_values(path)
     if is_a(tensor, "torch", "DTensor"):
         raise SpecError(
             f"weights=True needs whole tensors: describe the model before sharding {path}"
@@ -85,7 +92,7 @@ def _checksum(path: str, tensor: torch.Tensor) -> str:
     tensor = tensor.detach().cpu()
     if layout_of(tensor) != "dense":
         sparse = tensor.to_sparse(layout=torch.sparse_coo).coalesce()
-        parts = _checksum(path, sparse.indices()) + _checksum(path, sparse.values())
+        parts = checksum_of(path, sparse.indices()) + checksum_of(path, sparse.values())
         return checksum([parts.encode()])
     tensor = tensor.resolve_conj().contiguous()
     # numpy may be absent, and has no bfloat16.
@@ -111,6 +118,13 @@ def _scripted_attributes(module: Any) -> dict[str, Any]:
     }
 
 
+def _memory(reset: Any) -> Effect:
+    """A SpikingJelly memory takes the shape of the last input, so only its reset value counts."""
+    if isinstance(reset, torch.Tensor):
+        reset = list(reset.shape) if reset.is_meta else reset.tolist()
+    return Effect("memory", {"reset": render(reset) or type(reset).__name__})
+
+
 class _ModuleWalk(Walk):
     def __init__(self, *, weights: bool) -> None:
         super().__init__(weights=weights)
@@ -118,33 +132,38 @@ class _ModuleWalk(Walk):
         self._unflattened: dict[int, dict[str, torch.Tensor]] = {}
         self._retied: dict[int, dict[str, torch.Tensor]] = {}
 
-    def module(self, path: str, module: nn.Module, above: frozenset[object]) -> Module:
+    def node(self, path: str, member: Any, above: Above) -> Node:
+        if isinstance(member, Effect):
+            return member
+        if isinstance(member, tuple):
+            kind, tensor = member
+            identity = self.identify(path, tensor, lambda: checksum_of(path, tensor))
+            return describe_tensor(kind, tensor, *identity)
+        return self._module(path, member, above)
+
+    def _module(self, path: str, module: Any, above: Above) -> Node:
         while (inner := _wrapped(module)) is not None:
             if is_a(module, "torch", "FullyShardedDataParallel") and module._has_params:
                 self._unflatten(module._flat_param)
             module = inner
-        if reference := self.back_reference(module):
-            return reference
-        kind: ModuleKind
+        kind = kind_of(module, _KINDS)
         if is_a(module, "torch", "RecursiveScriptModule"):
-            type_name, values = str(module.original_name), _scripted_attributes(module)
-            kind = next((k for cls, k in _KINDS.items() if cls.__name__ == type_name), "module")
+            name, values = module.original_name, _scripted_attributes(module)
+            kind = next((k for cls, k in _KINDS.items() if cls.__name__ == name), kind)
         else:
-            type_name, values = _type_name(module), attributes(module, _NOT_SETTINGS)
-            kind = next((k for cls, k in _KINDS.items() if isinstance(module, cls)), "module")
-        settings, above = self.settings.read(values, above)
-
-        children: dict[str, Node] = {}
-        for name, parameter in self._parameters(module).items():
-            children[name] = describe_tensor(self, join(path, name), "parameter", parameter)
-        for name, buffer in module._buffers.items():
-            if buffer is not None:
-                children[name] = describe_tensor(self, join(path, name), "buffer", buffer)
-        with self.inside(path, module):
-            for name, child in module._modules.items():
-                if child is not None:
-                    children[name] = self.module(join(path, name), child, above)
-        return Module(type_name, settings, children, kind)
+            name, values = _type_name(module), attributes(module, _NOT_SETTINGS)
+        members: dict[str, Any] = {
+            **{key: ("parameter", tensor) for key, tensor in self._parameters(module).items()},
+            **{key: ("buffer", t) for key, t in module._buffers.items() if t is not None},
+            **dict(module._modules.items()),
+        }
+        if is_a(module, "spikingjelly", "StepModule"):
+            values["step_mode"] = module.step_mode
+        if is_a(module, "spikingjelly", "MemoryModule"):
+            members.update({key: _memory(module._memories_rv.get(key)) for key in module._memories})
+        return self.module(
+            path, module, above, values=values, members=members, kind=kind, type_name=name
+        )
 
     def _parameters(self, module: nn.Module) -> dict[str, torch.Tensor]:
         held = dict(module._parameters.items())
@@ -178,7 +197,5 @@ class _ModuleWalk(Walk):
             with contextlib.suppress(AttributeError):
                 original, copy = model.get_parameter(source), model.get_parameter(target)
                 if original.is_meta and copy.is_meta and original.shape == copy.shape:
-                    holder = model.get_submodule(owner)
-                    while (inner := _wrapped(holder)) is not None:
-                        holder = inner
+                    holder = unwrapped(model.get_submodule(owner))
                     self._retied.setdefault(id(holder), {}).setdefault(name, original)

@@ -1,0 +1,92 @@
+"""MindSpore cells."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore
+from mindspore import nn, ops
+
+from .._hints import signature_if_sparse
+from .._nodes import ModuleKind, Node, Tensor
+from .._settings import attributes, dtype_name
+from .._spec import ModelSpec
+from ._common import Above, Walk, checksum, kind_of, layout_of
+
+_KINDS: dict[type, ModuleKind] = {
+    nn.SequentialCell: "module_list",
+    nn.CellList: "module_list",
+    nn.CellDict: "module_dict",
+    mindspore.ParameterTuple: "parameter_list",
+}
+_SPARSE = (mindspore.CSRTensor, mindspore.COOTensor)
+_PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+# How a cell is being run, as opposed to what it computes.
+_NOT_SETTINGS = frozenset(
+    {"arguments_key", "cell_list", "cell_type", "grad_ops_label", "has_bprop", "is_top_cell"}
+    | {"mixed_precision_type", "parallel_mode", "requires_grad", "training", "inplace"}
+)
+
+
+def describe(model: Any, *, weights: bool) -> ModelSpec | None:
+    if not isinstance(model, nn.Cell):
+        return None
+    root = _CellWalk(weights=weights).root(model)
+    return ModelSpec(root, "mindspore", signature_if_sparse(model.construct))
+
+
+def _is_member(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, mindspore.Parameter | nn.Cell) for item in value)
+    return isinstance(value, (nn.Cell, mindspore.Parameter, *_SPARSE))
+
+
+def _setting(value: Any) -> Any:
+    if not isinstance(value, ops.Primitive):
+        return value
+    # Each rank may seed its dropout for itself.
+    given = {k: v for k, v in value.init_attrs.items() if not k.lower().startswith("seed")}
+    return {"operator": value.name, **given}
+
+
+class _CellWalk(Walk):
+    def node(self, path: str, member: Any, above: Above) -> Node:
+        kind = kind_of(member, _KINDS)
+        if isinstance(member, list | tuple):
+            items = {index: item for index, item in enumerate(member) if _is_member(item)}
+            kind = "module_list" if kind == "module" else kind
+            return self.module(path, member, above, values={}, members=items, kind=kind)
+        if not isinstance(member, nn.Cell):
+            return self._tensor(path, member)
+
+        # Flags are copied into attributes. Only those that `to_float` sets change the result.
+        flags = member.get_flags()
+        values = attributes(member, _NOT_SETTINGS | flags.keys())
+        plain = {k: v for k, v in vars(member).items() if _is_member(v) and k != "cell_list"}
+        # The parameters of a tuple are registered again under names that depend on nesting.
+        listed = {id(item) for v in plain.values() if isinstance(v, list | tuple) for item in v}
+        parameters = {k: v for k, v in member._params.items() if id(v) not in listed}
+        members = {**parameters, **member._buffers, **plain, **member._cells}
+        members.pop("_recompute_cell", None)  # A wrapper that holds this same cell.
+        values = {name: _setting(value) for name, value in values.items() if name not in members}
+        values["to_float"] = next((name for f, name in _PRECISIONS.items() if flags.get(f)), None)
+        return self.module(path, member, above, values=values, members=members, kind=kind)
+
+    def _tensor(self, path: str, tensor: Any) -> Tensor:
+        is_parameter = isinstance(tensor, mindspore.Parameter)
+        return Tensor(
+            "parameter" if is_parameter else "buffer",
+            tuple(tensor.shape),
+            dtype_name(tensor.dtype),
+            layout_of(tensor),
+            bool(tensor.requires_grad) if is_parameter else None,
+            *self.identify(path, tensor, lambda: _checksum(tensor)),
+        )
+
+
+def _checksum(tensor: Any) -> str:
+    parts = [tensor]
+    if isinstance(tensor, _SPARSE):
+        names = ("indptr", "indices", "values")
+        parts = [getattr(tensor, name) for name in names if hasattr(tensor, name)]
+    return checksum(part.asnumpy().tobytes() for part in parts)

@@ -1,0 +1,218 @@
+"""Layouts from type hints, for a model's arguments and for the functions in sparse rules."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ._adapters._common import sparse_layout
+from ._nodes import LAYOUTS, Layout, Signature, SparseRule, SpecError, Tensor, Tree
+from ._settings import is_a
+
+Hinted = Tree | Tensor
+
+_DENSE_CLASSES = ("Tensor", "Array", "ndarray")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_NO_HINT = inspect.Parameter.empty
+
+
+def called_function(model: Any) -> Any:
+    """The function that runs when the model is called."""
+    if is_a(model, "torch", "Module"):
+        from ._adapters.torch import unwrapped
+
+        return unwrapped(model).forward
+    if is_a(model, "paddle", "DataParallel"):
+        return called_function(model._layers)
+    for name in ("construct", "forward"):
+        if callable(method := getattr(model, name, None)):
+            return method
+    if not callable(model):
+        raise SpecError(f"layouts come from type hints, and a {type(model).__name__} has none")
+    return model if inspect.isroutine(model) else model.__call__
+
+
+def signature_of_hints(function: Any, layouts: Any) -> Signature:
+    """`layouts` is True, or overrides in either form of MindSpore's `arg_types`."""
+    parameters = _parameters(function)
+    overrides = _overrides(function, list(parameters), layouts)
+
+    def layout(name: str) -> Hinted:
+        if name in overrides:
+            return _given(overrides[name])
+        if parameters[name].annotation is _NO_HINT and isinstance(layouts, Mapping):
+            return Tensor("argument")  # As in sparsify, a mapping need only name what is sparse.
+        return _hinted(function, name, parameters[name].annotation)
+
+    returned = inspect.signature(function).return_annotation
+    if "return" in overrides:
+        result: Hinted | None = _given(overrides["return"])
+    else:
+        result = None if returned is _NO_HINT else _hinted(function, "return", returned)
+    by_keyword = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
+    return Signature(
+        tuple(layout(name) for name in parameters if name not in by_keyword),
+        {name: layout(name) for name in by_keyword},
+        result,
+    )
+
+
+def signature_if_sparse(function: Any) -> Signature | None:
+    """The signature, if a hint names a sparse type. Nobody asked for it, so nothing is an error."""
+    signature = inspect.signature(function)
+    hints = {name: parameter.annotation for name, parameter in _parameters(function).items()}
+    known: dict[str, Hinted] = {}
+    for name, hint in {**hints, "return": signature.return_annotation}.items():
+        try:
+            known[name] = _hinted(function, name, hint)
+        except SpecError:
+            known[name] = Tensor("argument", layout="any")
+    found = {layout for node in known.values() for layout in _leaves(node)}
+    if found <= {"dense", "any"}:
+        return None
+    if signature.return_annotation is _NO_HINT:
+        del known["return"]
+    return signature_of_hints(function, known)
+
+
+def read_sparse_rules(given: Mapping[Any, Any]) -> dict[str, tuple[SparseRule, ...]]:
+    rules: dict[str, tuple[SparseRule, ...]] = {}
+    for operator, listed in given.items():
+        is_list = isinstance(listed, list | tuple) and not _is_sparse_func(listed)
+        found = tuple(map(_rule, listed if is_list else [listed]))
+        rules[_name(operator)] = rules.get(_name(operator), ()) + found
+    return rules
+
+
+def _is_sparse_func(rule: object) -> bool:
+    return is_a(rule, "mindspore", "SparseFunc")
+
+
+def _rule(rule: Any) -> SparseRule:
+    if isinstance(rule, SparseRule):
+        return rule
+    function, inputs, outputs = rule if _is_sparse_func(rule) else (rule, None, None)
+    if not (isinstance(function, str) or callable(function)):
+        raise SpecError(f"a sparse rule is a function, its name or a SparseFunc, not {function!r}")
+    name = _name(function)
+    if isinstance(function, str) and not (inputs and outputs):
+        function = getattr(sys.modules.get("mindspore.ops"), name, None)
+        if function is None:
+            raise SpecError(f"the sparse rule {name!r} names no function of mindspore.ops")
+    if inputs:
+        taken = [_given(inputs)]
+    else:
+        taken = [_hinted(function, n, p.annotation) for n, p in _parameters(function).items()]
+    if outputs:
+        made = _given(outputs)
+    else:
+        made = _hinted(function, "return", inspect.signature(function).return_annotation)
+    return SparseRule(name, _leaves(Tree("tuple", (), tuple(taken))), _leaves(made))
+
+
+def _name(function: Any) -> str:
+    if isinstance(function, str):
+        return function
+    if is_a(function, "mindspore", "Primitive"):
+        return str(function.name)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _leaves(node: Hinted) -> tuple[Layout, ...]:
+    if isinstance(node, Tensor):
+        return (node.layout,)
+    return tuple(layout for child in node.children for layout in _leaves(child))
+
+
+def _parameters(function: Any) -> dict[str, inspect.Parameter]:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        raise SpecError(f"{_name(function)} has no type hints: state its layouts") from None
+    return {
+        name: parameter
+        for name, parameter in parameters.items()
+        if parameter.kind not in _VARIADIC or parameter.annotation is not _NO_HINT
+    }
+
+
+def _overrides(function: Any, names: list[str], layouts: Any) -> dict[str, Any]:
+    if layouts is True:
+        return {}
+    takes = f"{_name(function)} takes ({', '.join(names)})"
+    if isinstance(layouts, list | tuple):
+        if len(layouts) != len(names):
+            raise SpecError(f"{len(layouts)} layouts were given, but {takes}")
+        return dict(zip(names, layouts, strict=True))
+    if not isinstance(layouts, Mapping):
+        raise SpecError(f"layouts must be True, a tuple or a dict, not {layouts!r}")
+    by_key: dict[Any, str] = {**dict(enumerate(names)), **{n: n for n in (*names, "return")}}
+    for key in layouts:
+        if key not in by_key:
+            raise SpecError(f"a layout was given for {key!r}, but {takes}")
+    return {by_key[key]: layout for key, layout in layouts.items()}
+
+
+def _given(layout: Any) -> Hinted:
+    """A layout as a caller states it: "csr", `ArgType.CSR`, or a tuple of those."""
+    if isinstance(layout, Tree | Tensor):
+        return layout
+    if isinstance(layout, list | tuple):
+        return Tree("tuple", (), tuple(map(_given, layout)))
+    name = str(layout.name if isinstance(layout, enum.Enum) else layout).lower()
+    for known in LAYOUTS:
+        if known == name.replace("nonsparse", "dense"):
+            return Tensor("argument", layout=known)
+    raise SpecError(f"{layout!r} is no layout: use an ArgType, or one of {', '.join(LAYOUTS)}")
+
+
+def _hinted(function: Any, name: str, hint: Any) -> Hinted:
+    what = f"the result of {_name(function)}"
+    if name != "return":
+        what = f"argument {name!r} of {_name(function)}"
+    if hint is _NO_HINT:
+        raise SpecError(f"{what} has no type hint: add one, or state its layout")
+    # MindSpore reads "CSRTensor" as its own, whether or not the function's module imported it.
+    mindspore = vars(sys.modules["mindspore"]) if "mindspore" in sys.modules else {}
+    scope = {name: mindspore[name] for name in ("Tensor", "CSRTensor", "COOTensor") if mindspore}
+    scope.update(getattr(inspect.unwrap(function), "__globals__", {}))
+    holder = types.SimpleNamespace(__annotations__={"it": hint})
+    try:
+        # One at a time, so that an overridden hint need not resolve.
+        resolved = typing.get_type_hints(holder, scope, {}, include_extras=True)["it"]
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        raise SpecError(f"the type hint of {what} does not resolve: {error}") from None
+    return _of_type(resolved, what)
+
+
+def _of_type(hint: Any, what: str) -> Hinted:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        return next(_stated(parts[1:]), None) or _of_type(parts[0], what)
+    if origin in (typing.Union, types.UnionType):
+        options = {_of_type(part, what) for part in parts if part is not type(None)}
+        return options.pop() if len(options) == 1 else Tensor("argument", layout="any")
+    if origin in (tuple, list) and parts:
+        repeated = origin is list or parts[-1] is ...
+        children = tuple(_of_type(part, what) for part in parts if part is not ...)
+        return Tree(origin.__name__ + "..." * repeated, (), children)
+    if hint is Any:
+        return Tensor("argument", layout="any")
+    if origin is typing.Literal or hint in (int, float, complex, bool, str, type(None)):
+        return Tensor("argument")
+    if isinstance(cls := origin or hint, type):
+        if layout := sparse_layout(cls):
+            return Tensor("argument", layout=layout)
+        if any(base.__name__.rpartition(".")[2] in _DENSE_CLASSES for base in cls.__mro__):
+            return Tensor("argument")
+    raise SpecError(f"{what} has the type {hint!r}, whose layout is not known: state it")
+
+
+def _stated(notes: tuple[Any, ...]) -> Iterator[Hinted]:
+    """torch and Paddle have one class for all layouts, so theirs read Annotated[Tensor, "csr"]."""
+    return (_given(note) for note in notes if note in LAYOUTS or is_a(note, "mindspore", "ArgType"))

@@ -1,0 +1,17 @@
+# The tests that need TVM, MindSpore, Paddle, JAX and SpikingJelly: 5 GB, kept apart from .venv.
+FRAMEWORKS := .venv-frameworks
+
+.PHONY: test-frameworks
+
+# A process for each file, since the frameworks are not made to share one.
+test-frameworks: $(FRAMEWORKS)/.ready
+	find tests/frameworks -name 'test_*.py' | sort \
+		| xargs -n 1 -P 2 $(FRAMEWORKS)/bin/pytest -q $(PYTEST_FLAGS)
+
+# SpikingJelly asks for torchvision, which would replace torch with a CUDA build.
+$(FRAMEWORKS)/.ready: pyproject.toml tests/frameworks/requirements.txt
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/pip install --quiet --no-compile \
+		--requirement tests/frameworks/requirements.txt --editable '.[coordinator]'
+	$(FRAMEWORKS)/bin/pip install --quiet --no-compile --no-deps spikingjelly==2.0.0
+	touch $@
