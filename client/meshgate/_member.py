@@ -17,7 +17,7 @@ import grpc
 
 from meshgate import _errors as errors
 from meshgate import _limits as limits
-from meshgate._channel import FIRST_BACKOFF, LONGEST_BACKOFF, Endpoint, exception_from
+from meshgate._channel import FIRST_BACKOFF, LONGEST_BACKOFF, Endpoint
 from meshgate._membership import Listener, Membership, View
 from meshgate._wire import EXCEPTIONS, exception_of, text_of
 from meshgate.v1 import coordinator_pb2 as pb
@@ -188,7 +188,7 @@ class Member(Listener):
                 await self._converse()
                 problem: Exception = errors.UnavailableError(f"{self.address} closed the stream")
             except grpc.RpcError as error:
-                problem = exception_from(error, self.address)
+                problem = await self.endpoint.aio_failure(error, self.address)
             except errors.MeshgateError as error:
                 problem = error
             self._trouble = {**(self._trouble or {}), self.address: str(problem)}

@@ -1,0 +1,55 @@
+"""What `verify` takes for the same value, and what for another."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+import pytest
+
+from meshgate._leaves import leaves
+
+
+@dataclass
+class Config:
+    lr: float
+    data: Path
+
+
+def flat(value):
+    return dict(leaves("v", value))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ({"a": 1, "b": [2]}, {"b": (2,), "a": 1}),
+        (Config(0.1, Path("/d")), Namespace(data="/d", lr=0.1)),
+        ({"x", "y", "z"}, frozenset("zyx")),
+        (float("nan"), float("nan")),
+    ],
+)
+def test_the_same(a, b):
+    assert flat(a) == flat(b)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (1, "1"),
+        (1, True),
+        (None, {}),
+        ({"a": {"b": 1}}, {"a.b": 1}),
+        ({1: "x"}, {"1": "x"}),
+        ([1, 2], [2, 1]),
+        ("x" * 999 + "a", "x" * 999 + "b"),
+        (numpy.arange(5000), numpy.where(numpy.arange(5000) == 2500, 0, numpy.arange(5000))),
+    ],
+)
+def test_different(a, b):
+    assert flat(a) != flat(b)
+
+
+def test_a_value_that_prints_its_address_is_refused():
+    with pytest.raises(TypeError, match=r"cannot verify v\.hook"):
+        flat({"hook": object()})
