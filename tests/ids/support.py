@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import json
 import socket
@@ -32,11 +33,14 @@ def listeners(pid):
     return {tuple(one.laddr) for one in connections if one.status == psutil.CONN_LISTEN}
 
 
-def minters(coordinator, job_ids=()):
+def minters(coordinator, ids=()):
     """The coordinator's children; with IDs, only those that listen for one of them."""
-    children = psutil.Process(coordinator.process.pid).children()
-    wanted = {address_in(id) for id in job_ids}
-    return [child for child in children if not wanted or wanted & listeners(child.pid)]
+    found, wanted = [], set(map(address_in, ids))
+    for child in psutil.Process(coordinator.process.pid).children():
+        with contextlib.suppress(psutil.Error):  # That of an earlier test may be on its way out.
+            if not wanted or wanted & listeners(child.pid):
+                found.append(child)
+    return found
 
 
 def on_each(workers, call):

@@ -75,7 +75,7 @@ def test_ids_past_the_cap_are_refused_until_the_next_generation(coordinator, lon
     worker, cap = lone_worker(coordinator), limits.COORDINATOR_MINTED_IDS
     with ThreadPoolExecutor(32) as pool:
         ids = list(pool.map(worker.group().unique_id, map(str, range(cap))))
-    (child,) = (c for c in minters(coordinator) if c.num_threads() > cap)
+    (child,) = minters(coordinator, ids[:1])
     assert listeners(child.pid) == set(map(address_in, ids))
     with pytest.raises(meshgate.LimitExceededError, match=f"{cap:,} IDs in this generation"):
         worker.group().unique_id("one more")

@@ -160,3 +160,15 @@ def test_a_random_id_is_never_given_to_nccl(remote):
 def test_without_nccl4py_the_import_names_the_extra(spawn):
     process = spawn(python("import sys; sys.modules['nccl'] = None; import meshgate.nccl"))
     process.expect("ImportError: meshgate.nccl needs nccl4py .* its `nccl` extra")
+
+
+def test_the_manuals_examples_print_what_they_say(coordinator, job, stand_in, spawn):
+    page = (ROOT / "docs/ids.md").read_text()
+    examples = "".join(re.findall(r"(?s)```python\n(.*?)```", page))
+    env = {"MESHGATE_COORDINATOR": coordinator.address, "MESHGATE_JOB": job}
+    env |= {"MESHGATE_TOPOLOGY": "dp=1,tp=1", "MESHGATE_NCCL_LIBRARY": stand_in["nccl_library"]}
+    process = spawn(python(TWO_PRETEND_GPUS + examples), env)
+    assert process.wait() == 0, process.output
+    said = re.findall(r"(?m)^# (.*)", examples)
+    assert len(said) == 3
+    assert [line for line in process.output.splitlines() if line in said] == said
