@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
 import re
 import socket
+import struct
+import sys
+from pathlib import Path
 
 DEFAULT_PORT = 29600
+
+_SIOCGIFADDR = 0x8915
 
 _ADDRESS = re.compile(
     r"(?:\[(?P<v6>[0-9a-fA-F:.]+(?:%\w+)?)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?"
@@ -51,3 +58,70 @@ def own_host(toward: str) -> str:
         except OSError as error:
             failure = error
     raise OSError(f"no route to {toward} ({failure}); set `advertise` to this machine's address")
+
+
+def read_host(value: object) -> str:
+    """An IP address or a name, with no port. An IPv6 address may be in brackets."""
+    host = str(value).strip().removeprefix("[").removesuffix("]")
+    address = _ip_address(host)
+    if address.is_unspecified if address else not re.fullmatch(r"[\w.-]+", host):
+        raise ValueError(f"must be an address that peers can dial, with no port, not {value!r}")
+    return host
+
+
+def is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def interface_of(host: str) -> str | None:
+    """The network interface that has this IP address, where Linux can tell."""
+    if sys.platform != "linux" or not (address := _ip_address(host)):
+        return None
+    import fcntl
+
+    with contextlib.suppress(OSError):
+        if address.version == 6:
+            rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+            return next((row[-1] for row in rows if row[0] == address.packed.hex()), None)
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            for _, name in socket.if_nameindex():
+                with contextlib.suppress(OSError):  # It has no IPv4 address.
+                    reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                    if reply[20:24] == address.packed:
+                        return name
+    return None
+
+
+class PortReservation:
+    """A free port for a server that another process will open, perhaps minutes later.
+
+    Linux gives a bound port to nobody who asks for any free one. As nothing listens on it, a server
+    that asks for it by number, with the usual SO_REUSEADDR, can have it.
+    """
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+
+    def renew(self, host: str) -> str:
+        """HOST:PORT, with another port than last time, so that stragglers dial nobody."""
+        holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        address = join_address(host, holder.getsockname()[1])
+        self.release()
+        self._socket = holder
+        if sys.platform != "linux":
+            self.release()
+        return address
+
+    def release(self) -> None:
+        if self._socket:
+            self._socket.close()
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshgate import _readers as read
+from meshgate._address import read_host
 from meshgate._channel import Endpoint
 from meshgate._errors import InvalidRequestError
 from meshgate._jobspec import SETTING_NAMES, JobSpec, read_settings
@@ -36,7 +37,7 @@ _MEMBER_SETTINGS: dict[str, Callable[[Any], Any]] = {
     "rank": read.whole,
     "labels": read.labels,
     "timeout": read_timeout,
-    "advertise": read.text,
+    "advertise": read_host,
     "nccl_library": _path,
     "flagcx_library": _path,
 }
@@ -75,8 +76,7 @@ class Joining:
         }
         if "pin" in specs:
             given["pinned_model"] = specs["pin"].digest
-        if not agent:
-            given["nproc_per_node"] = 1
+        given["nproc_per_node"] = given.get("nproc_per_node", 1) if agent else 1
         stated = _checked(given)
 
         host = socket.gethostname()

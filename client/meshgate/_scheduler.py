@@ -21,8 +21,7 @@ class Scheduled:
             values = (environment.get(name, "") for name in names)
             return next((int(value) for value in values if value.isdecimal()), None)
 
-        slurm_job = environment.get("SLURM_JOB_ID")
-        return cls(number(_NODE_INDEX), number(_LOCAL_RANK), slurm_job and f"slurm-{slurm_job}")
+        return cls(number(_NODE_INDEX), number(_LOCAL_RANK), _run_id(environment))
 
     @property
     def node_name(self) -> str | None:
@@ -33,3 +32,17 @@ class Scheduled:
         if self.node_name is None or self.local_rank is None:
             return None
         return f"{self.node_name}-{self.local_rank}"
+
+
+def _run_id(environment: Mapping[str, str]) -> str | None:
+    """The same on every node of one run, and, as far as the scheduler tells, on no other."""
+    if job := environment.get("SLURM_JOB_ID"):
+        requeued = environment.get("SLURM_RESTART_COUNT", "0")  # A requeued job keeps its ID.
+        return f"slurm-{job}" if requeued in ("", "0") else f"slurm-{job}.{requeued}"
+    if leader := environment.get("LWS_LEADER_ADDRESS"):
+        return f"lws-{leader}"
+    if index := environment.get("JOB_COMPLETION_INDEX"):
+        # The host name of an Indexed Job's pod is the Job's name and the index.
+        job, _, suffix = environment.get("HOSTNAME", "").rpartition("-")
+        return f"job-{job}" if job and suffix == index else None
+    return None

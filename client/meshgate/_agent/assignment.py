@@ -1,0 +1,179 @@
+"""What a node's processes are told about a generation, as variables or as JSON."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshgate._address import PortReservation, interface_of, split_address
+from meshgate._agent.node import Node
+from meshgate._channel import Endpoint
+from meshgate._jobspec import SETTING_NAMES
+from meshgate._membership import View
+from meshgate._names import counted, fold_numbers
+
+log = logging.getLogger("meshgate")
+
+JSON_VERSION = 1
+
+# The agent's settings and credentials are not its ranks'. Nor is what an outer launcher has set,
+# which in a gated job would be a way round the gate.
+_AGENTS_OWN = (*Endpoint.SETTINGS, *SETTING_NAMES, "labels", "model")
+_WITHHELD = re.compile(
+    rf"MESHGATE_({'|'.join(_AGENTS_OWN).upper()}|TOKEN.*|TLS.*|UNIQUE_ID.*|COORDINATE_.*)"
+    r"|MASTER_(ADDR|PORT)|PADDLE_(MASTER|TRAINER_ENDPOINTS|CURRENT_ENDPOINT)"
+)
+
+
+def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not _WITHHELD.fullmatch(name)}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    node: Node
+    view: View
+    agent: str
+    """The address of the agent's socket."""
+    host: str
+    master: str | None
+    restarts: int = 0
+    max_restarts: int = 0
+
+    @classmethod
+    async def obtain(
+        cls,
+        node: Node,
+        view: View,
+        agent: str,
+        port: PortReservation,
+        restarts: int = 0,
+        max_restarts: int = 0,
+    ) -> Assignment:
+        host = await node.own_host()
+        master = await node.master(view, host, lambda: port.renew(host))
+        return cls(node, view, agent, host, master, restarts, max_restarts)
+
+    def announce(self) -> None:
+        hello, view = self.node.state.hello, self.view
+        log.info(
+            'meshgate: %s holds %s (%s) of %s in generation %d of job "%s"',
+            hello.name,
+            counted(len(view.ranks), "rank"),
+            fold_numbers(view.ranks),
+            view.topology,
+            view.generation,
+            hello.job,
+        )
+        if self.master is None:
+            log.info(
+                "meshgate: the job is gated, so there is no MASTER_ADDR: each rank must call "
+                "meshgate.join(model=...), unless its agent is given --model"
+            )
+
+    def defaults(self) -> dict[str, str]:
+        """Variables to set unless the user has."""
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if len(self.view.ranks) > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+        if interface := interface_of(self.host):  # Or gloo would look the host's name up.
+            defaults["GLOO_SOCKET_IFNAME"] = interface
+        return defaults
+
+    def variables(self, rank: int) -> dict[str, str]:
+        groups = self._own(rank), self._torchruns(rank), self._paddles(rank)
+        return {name: str(value) for group in groups for name, value in group.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        hello, view = self.node.state.hello, self.view
+        return {
+            "version": JSON_VERSION,
+            "job": hello.job,
+            "name": hello.name,
+            "generation": view.generation,
+            "topology": [{"axis": a, "size": size} for a, size in view.topology.dims.items()],
+            "world_size": view.topology.world_size,
+            "master": self.master,
+            "ranks": [
+                {
+                    "rank": rank,
+                    "local_rank": local_rank,
+                    "coordinates": view.topology.coordinates(rank),
+                    "variables": self.variables(rank),
+                }
+                for local_rank, rank in enumerate(view.ranks)
+            ],
+        }
+
+    def _own(self, rank: int) -> dict[str, object]:
+        hello, view = self.node.state.hello, self.view
+        at = view.topology.coordinates(rank)
+        suffixes = _suffixes(view.topology.ordered_dim_names)
+        own: dict[str, object] = {
+            "COORDINATOR": self.agent,
+            "JOB": hello.job,
+            "NAME": hello.name,
+            "RANK": rank,
+            "ADVERTISE": self.host,
+            "GENERATION": view.generation,
+            "MESH": ",".join(f"{axis}={size}" for axis, size in view.topology.dims.items()),
+            "COORDINATES": ",".join(f"{axis}={at[axis]}" for axis in view.topology.dims),
+        }
+        own |= {f"COORDINATE{suffix}": at[axis] for axis, suffix in suffixes.items()}
+        ids = view.default_ids.get(rank, ())
+        for suffix, id in zip(["", *map(suffixes.get, view.topology.dims)], ids, strict=False):
+            if id and suffix is not None:
+                own[f"UNIQUE_ID{suffix}"] = id.hex()
+        for kind, path in self.node.joining.libraries.items():
+            if path:
+                own[f"{kind.upper()}_LIBRARY"] = path
+        return {f"MESHGATE_{name}": value for name, value in own.items()}
+
+    def _torchruns(self, rank: int) -> dict[str, object]:
+        hello, ranks = self.node.state.hello, self.view.ranks
+        world, size = self.view.topology.world_size, len(ranks)
+        variables: dict[str, object] = {
+            "RANK": rank,
+            "LOCAL_RANK": rank - ranks[0],
+            "WORLD_SIZE": world,
+            "LOCAL_WORLD_SIZE": size,
+            "GROUP_RANK": ranks[0] // size,
+            "GROUP_WORLD_SIZE": world // size,
+            "ROLE_NAME": "default",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": world,
+            "TORCHELASTIC_RUN_ID": hello.spec.run_id or hello.job,
+            "TORCHELASTIC_RESTART_COUNT": self.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        if self.master:
+            variables["MASTER_ADDR"], variables["MASTER_PORT"] = split_address(self.master)
+        return variables
+
+    def _paddles(self, rank: int) -> dict[str, object]:
+        ranks, world = self.view.ranks, self.view.topology.world_size
+        variables: dict[str, object] = {
+            "PADDLE_TRAINER_ID": rank,
+            "PADDLE_TRAINERS_NUM": world,
+            "PADDLE_RANK_IN_NODE": rank - ranks[0],
+            "PADDLE_LOCAL_RANK": rank - ranks[0],
+            "PADDLE_LOCAL_SIZE": len(ranks),
+            "PADDLE_NNODES": world // len(ranks),
+            "FLAGS_selected_gpus": rank - ranks[0],
+        }
+        if self.master:
+            variables["PADDLE_MASTER"] = self.master
+            variables["PADDLE_CURRENT_ENDPOINT"] = f"{self.host}:{6170 + rank - ranks[0]}"
+        return variables
+
+
+def _suffixes(axes: tuple[str, ...]) -> dict[str, str]:
+    """Gives "_DP" for dp. Axes that would share a variable get none."""
+    suffixes = {axis: "_" + re.sub("[^A-Z0-9]", "_", axis.upper()) for axis in axes}
+    counts = Counter(suffixes.values())
+    return {axis: suffix for axis, suffix in suffixes.items() if counts[suffix] == 1}

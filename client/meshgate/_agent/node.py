@@ -1,0 +1,117 @@
+"""An agent's upstream half: one member that speaks for all the ranks of a node.
+
+It starts no process and serves no socket, so thousands can share an event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from meshgate import _errors as errors
+from meshgate import _limits as limits
+from meshgate._address import is_loopback, own_host, split_address
+from meshgate._joining import Joining
+from meshgate._member import Member, new_incarnation
+from meshgate._membership import View
+from meshgate.v1 import coordinator_pb2 as pb
+from meshgate.v1 import errors_pb2
+
+_MASTER_KEY = "meshgate/master"
+_REPORT_PATIENCE = 10.0
+_PLANNED = ("resized", "drained", "evicted")
+
+
+class Node(Member):
+    def __init__(self, joining: Joining, incarnations: Callable[[], str] = new_incarnation) -> None:
+        hello = pb.Hello()
+        hello.CopyFrom(joining.hello)  # A Membership writes to its Hello.
+        super().__init__(joining.endpoint, hello, incarnations)
+        self.state.models.update(joining.models)
+        self.joining = joining
+        self.on_id_wanted: Callable[[pb.IdWanted], None] = lambda wanted: None
+
+    def id_wanted(self, wanted: pb.IdWanted) -> None:
+        self.on_id_wanted(wanted)
+
+    @property
+    def trouble(self) -> str:
+        """Why there is no stream to the coordinator, or nothing."""
+        return "; ".join((self._trouble or {}).values())
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Returns once a change of `state` has made the condition true, or time has run out."""
+        met = asyncio.Event()
+        with (
+            self.watching(lambda: met.set() if condition() else None),
+            contextlib.suppress(asyncio.TimeoutError),
+        ):
+            await asyncio.wait_for(met.wait(), timeout)
+
+    async def next_view(self, after: View | None = None) -> View:
+        """Waits to be placed, and admitted too if the node has shown a model. It may have ended."""
+        if after and self.state.view is after:
+            self.state.rejoin()
+        view = await self.placed(after=after, admitted=False, timeout=self.joining.timeout)
+        await self.until(lambda: self.state.hello.admit_later or view.is_admitted or view.end)
+        return view
+
+    async def own_host(self) -> str:
+        """The address at which peers can reach this node."""
+        if advertise := self.joining.advertise:
+            return advertise
+        try:
+            return await asyncio.to_thread(own_host, self.address)
+        except OSError as error:
+            raise errors.UnavailableError(str(error)) from None
+
+    async def master(self, view: View, host: str, offer: Callable[[], str]) -> str | None:
+        """Where rank 0 will listen: `offer()`, on its node. None if the ranks may not know yet."""
+        if view.end or (view.placement.gated and not view.is_admitted):
+            return None
+        rank, timeout = view.ranks[0], self.joining.timeout
+        call = pb.Call(generation=view.generation, rank=rank)
+        try:
+            if rank == 0:
+                call.set_value.key, call.set_value.value = _MASTER_KEY, offer().encode()
+                with contextlib.suppress(errors.JobConflictError):  # Set before a restart.
+                    await self.call(call, timeout)
+                    return call.set_value.value.decode()
+            call.get_value.key, call.get_value.setter = _MASTER_KEY, 0
+            master = (await self.call(call, timeout)).value.decode()
+        except errors.MeshgateError:
+            if view.end:
+                return None
+            raise
+        if is_loopback(split_address(master)[0]) and not is_loopback(host):
+            raise errors.InvalidRequestError(
+                f"rank 0 is at {master}, which {host} cannot reach: start its node with "
+                "--advertise, or give it the coordinator's address as the other nodes have it"
+            )
+        return master
+
+    def finish(self, view: View, rank: int) -> None:
+        self._report(pb.Call(generation=view.generation, rank=rank, finish=pb.Finish()))
+
+    def fail(self, view: View, rank: int, detail: str, exit_code: int | None = None) -> None:
+        failure = pb.Failure(detail=detail[-limits.FAILURE_TEXT :], exit_code=exit_code)
+        self._report(pb.Call(generation=view.generation, rank=rank, fail=failure))
+
+    async def ended(self, view: View) -> errors_pb2.Error | None:
+        """The verdict on what was reported. None if the coordinator is out of reach a while."""
+        await self.until(lambda: view.end, _REPORT_PATIENCE)
+        return view.end
+
+    def _report(self, call: pb.Call) -> None:
+        self.state.call(call, lambda reply: None)  # It is resent until it is answered.
+
+
+def is_planned(end: errors_pb2.Error | None) -> bool:
+    """Whether a generation ended through nobody's fault, so that no restart is used up."""
+    return end is not None and end.cause in _PLANNED
+
+
+def shell_code(exit_code: int) -> int:
+    """As a shell reports it: 128 and the number, for a signal."""
+    return 128 - exit_code if exit_code < 0 else exit_code

@@ -1,0 +1,134 @@
+"""What `run` and `sidecar` have in common: a flag for every setting of the job and the member."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from meshgate import _readers as read
+from meshgate._cli._connection import Command, connection_options
+from meshgate._errors import InvalidRequestError, MeshgateError
+from meshgate._jobspec import SETTINGS
+from meshgate._joining import Joining
+
+# torchrun takes --nproc_per_node too, and many scripts spell it so.
+CONTEXT: dict[str, Any] = {"token_normalize_func": lambda flag: flag.replace("_", "-")}
+
+_MEMBER_FLAGS = {
+    "job": ("NAME", "The job's name."),
+    "name": ("NAME", "This node's name, under which it keeps its ranks. Default: node-INDEX."),
+    "model": ("PATH", "A model spec or checkpoint, to pass the gate before anything starts."),
+    "rank": ("N", "Pins this node's first rank."),
+    "labels": ("LIST", "Where this node is: zone=a,rack=7."),
+    "advertise": ("HOST", "The address at which peers can reach this node."),
+    "timeout": ("SECONDS", "How long to wait for the job to form, or inf."),
+    "nccl_library": ("PATH", "NCCL or RCCL, for id_kind=nccl."),
+    "flagcx_library": ("PATH", "FlagCX, for id_kind=flagcx."),
+    "order": ("LIST", "The axes, slowest first, or a preset's name."),
+}
+_LISTS = (read.names, read.counts, read.name_lists)
+_METAVARS = {
+    **dict.fromkeys(_LISTS, "LIST"),
+    **dict.fromkeys((read.whole, read.positive), "N"),
+    read.seconds: "SECONDS",
+    read.digest: "PATH",
+}
+_REPEAT_AFTER = 60.0
+
+
+class Read(click.ParamType):
+    """A flag that one of the settings' readers checks."""
+
+    def __init__(self, name: str, reader: Callable[[Any], Any]) -> None:
+        self.name, self._reader = name, reader
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._reader(value)
+        except (TypeError, ValueError) as error:
+            self.fail(str(error), param, ctx)
+
+
+def own_option(name: str, text: str, **attributes: Any) -> Callable[[Command], Command]:
+    """A setting of the agent itself, with its one name as flag and as variable."""
+    variable = f"MESHGATE_{name.upper()}"
+    return click.option(_flag(name), envvar=variable, help=f"{text}  [{variable}]", **attributes)
+
+
+def agent_options(command: Command) -> Command:
+    """Adds `max_restarts` and `stop_timeout`, and the keyword arguments that `joining_of` takes."""
+    flags = dict(_MEMBER_FLAGS)
+    for name, setting in SETTINGS.items():
+        flags[name] = _METAVARS.get(setting.metadata["read"], "TEXT"), setting.metadata["help"]
+    options = [_setting_option(name, *described) for name, described in flags.items()]
+    options += [
+        own_option(
+            "max_restarts",
+            "How often to start again after a failure on any node. Default: 0.",
+            type=Read("n", read.whole),
+            default=0,
+        ),
+        own_option(
+            "stop_timeout",
+            "The time between SIGTERM and SIGKILL. Default: 20.",
+            type=Read("seconds", read.seconds),
+            default=20,
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return connection_options(command)
+
+
+def joining_of(settings: Mapping[str, Any]) -> Joining:
+    given = dict(settings)
+    model = given.pop("model")
+    try:
+        return Joining.read(given, model, admit_later=True, agent=True)
+    except MeshgateError:
+        raise
+    except (TypeError, ValueError, OSError) as error:
+        raise InvalidRequestError(str(error)) from None
+
+
+def log_to_stderr() -> None:
+    """A spare may wait for days, so the same reason for waiting is given once a minute."""
+    last_reason, last_time = "", 0.0
+
+    def is_news(record: logging.LogRecord) -> bool:
+        nonlocal last_reason, last_time
+        reason = re.sub(r"has waited \d+ s", "", record.getMessage())
+        if reason == last_reason and time.monotonic() < last_time + _REPEAT_AFTER:
+            return False
+        last_reason, last_time = reason, time.monotonic()
+        return True
+
+    log = logging.getLogger("meshgate")
+    log.addHandler(handler := logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    handler.addFilter(is_news)
+
+
+def _setting_option(name: str, metavar: str, text: str) -> Callable[[Command], Command]:
+    """Flags hold text, or None. `Joining.read` checks it, and falls back to the variable."""
+    if name == "model":
+        return own_option(name, text, metavar=metavar)
+    flag, text = _flag(name), f"{text}  [MESHGATE_{name.upper()}]"
+    if name in SETTINGS and SETTINGS[name].metadata["read"] is read.truth:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
+    if metavar == "LIST":  # Given twice, it adds up.
+        return click.option(flag, metavar=metavar, help=text, multiple=True, callback=_joined)
+    return click.option(flag, metavar=metavar, help=text)
+
+
+def _joined(_context: object, _parameter: object, values: tuple[str, ...]) -> str | None:
+    return ",".join(values) if values else None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,93 @@
+"""`meshgate run`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import shutil
+import sys
+from typing import Any
+
+import click
+
+from meshgate._agent.launcher import Launch, Launcher
+from meshgate._cli._agent_options import (
+    CONTEXT,
+    agent_options,
+    joining_of,
+    log_to_stderr,
+    own_option,
+)
+from meshgate._errors import InvalidRequestError
+from meshgate._jobspec import read_settings
+from meshgate._joining import Joining
+
+
+@click.command(context_settings={**CONTEXT, "allow_interspersed_args": False})
+@agent_options
+@own_option("prefix_output", "Start each line of output with its rank.", is_flag=True)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    command: tuple[str, ...],
+    max_restarts: int,
+    stop_timeout: float,
+    prefix_output: bool,
+    **settings: Any,
+) -> None:
+    """Start this node's processes, one for each of its ranks.
+
+    \b
+      meshgate run --topology dp=4 --nproc-per-node 4 -- python train.py
+
+    With no coordinator, it starts a private one, and this node is the whole job.
+    """
+    _check_command(command[0])
+    is_private = _stated(settings, "coordinator") is None
+    joining = _joining_alone(settings) if is_private else joining_of(settings)
+    log_to_stderr()
+    launch = Launch(command, max_restarts, stop_timeout, prefix_output, is_private)
+    sys.exit(asyncio.run(Launcher(joining, launch).run()))
+
+
+def _check_command(program: str) -> None:
+    """Before joining, so that a typing mistake on one node does not end a generation."""
+    if shutil.which(program):
+        return
+    hint = ""
+    if re.fullmatch(r",?[\w-]+=\d+,?|,", program):
+        hint = '; if it is part of a list, quote the list, as in --topology "dp=4, tp=2"'
+    elif program.endswith(".py"):
+        hint = f"; try: python {program}"
+    error = click.ClickException(f"{program!r} is not a command that can be run{hint}")
+    error.exit_code = 127
+    raise error
+
+
+def _stated(settings: dict[str, Any], name: str) -> Any:
+    if settings[name] is not None:
+        return settings[name]
+    return os.environ.get(f"MESHGATE_{name.upper()}", "").strip() or None
+
+
+def _joining_alone(settings: dict[str, Any]) -> Joining:
+    """The node is the whole job, so its size and the topology follow from each other."""
+    try:
+        sizes = read_settings({n: _stated(settings, n) for n in ("topology", "nproc_per_node")})
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(str(error)) from None
+    world = sizes["topology"].world_size if "topology" in sizes else sizes.get("nproc_per_node", 1)
+    if (size := sizes.get("nproc_per_node", world)) < world:
+        raise InvalidRequestError(
+            f"topology {sizes['topology']} has {world} ranks and this node only {size}: give "
+            "--coordinator, so that other nodes can join, or change --nproc-per-node"
+        )
+    # With no other node to take its place, setting this one aside would help nobody.
+    defaults = {
+        "job": "local",
+        "topology": f"dp={world}",
+        "nproc_per_node": size,
+        "max_failures": 0,
+    }
+    unstated = {name: v for name, v in defaults.items() if _stated(settings, name) is None}
+    return joining_of(settings | unstated)
