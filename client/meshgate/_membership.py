@@ -154,6 +154,8 @@ class Membership:
                 self._admitted(view, message.admission)
             case "end" if message.end.generation == self.hello.generation:
                 self._ended(message.end.error)
+                if not self.view:  # A resumed life, whose generation ended while it was away.
+                    self.rejoin()
             case "dismissal":
                 self._dismissed(message.dismissal)
             case "model_wanted" if body := self.models.get(message.model_wanted):
@@ -168,9 +170,10 @@ class Membership:
         return view if view and view.generation == generation and not view.end else None
 
     def _why_pointless(self, call: pb.Call) -> errors_pb2.Error | None:
-        if self.view and (self._is_lost or call.generation == self.view.generation):
-            return self.view.end if self._is_lost or _needs_generation(call) else None
-        return None
+        if not (view := self.view):
+            return None
+        is_of_the_view = call.generation == view.generation and _needs_generation(call)
+        return view.end if self._is_lost or is_of_the_view else None
 
     def _placed(self, placement: pb.Placement) -> None:
         if self.view and placement.generation == self.hello.generation:
@@ -191,11 +194,7 @@ class Membership:
         self.listener.changed()
 
     def _ended(self, error: errors_pb2.Error, every_call: bool = False) -> None:
-        if self.view is None:  # A resumed life, whose generation ended while it was away.
-            self.hello.rejoin = True
-            if not every_call:
-                self._say_hello()
-        elif not self.view.end:
+        if self.view and not self.view.end:
             self.view.end = error
         self._progress.clear()
         for call, on_reply in list(self._calls.values()):
@@ -210,7 +209,7 @@ class Membership:
         if not self._is_lost:
             self.dismissal = error
         self._ended(error, every_call=True)
-        if self._is_lost and self.is_waiting:
+        if self._is_lost and (self.is_waiting or not self.view):
             self._start_new_life()
 
     def _start_new_life(self) -> None:
@@ -222,7 +221,7 @@ class Membership:
     def _say_hello(self) -> None:
         self.hello.age = max(0.0, self._clock() - self._born)
         self._send(hello=self.hello)
-        for call, _ in self._calls.values():  # The coordinator drops its waits at every Hello.
+        for call, _ in self._calls.values():  # The coordinator ignores a repeat.
             self._send(call=call)
 
     def _send(self, **body: object) -> None:

@@ -6,15 +6,19 @@ it, and all earlier ones, are stored. That one duty is why nothing acknowledged 
 
 Follow a join through:
 
-    registry     finds the job, or keeps the joiner waiting until there is one
-    job          takes the member in, and forms and ends generations
-      charter      may it state that about the job?
-      gate         is its model the job's?
+    registry     finds the job, or keeps the joiner in the `lobby` until it can be answered
+    presence     takes the member in, and gives it up if it stays away
+      door         may it enter? It asks `charter` about its settings and `gate` about its model
       roster       who is here, who is away, who is retired
-      seating      who gets which ranks
+    forming      decides when the next generation forms
+      seating      who keeps which ranks; `placement` fills the rest by rack and zone
+    job          holds all of that, and ends a generation on its first cause
     generation   one assignment of ranks, and the calls made within it
+      calls        answers a member
       waits        calls that wait for other ranks
       checks, meetings, values, ids, progress
+
+`orders` has what an operator may do, and `restart` what becomes of a job when the coordinator does.
 
 Only what cannot be said again is stored. A member repeats its Hello and its open calls on every new
 stream, so waiting members and waiting calls live in memory alone, and a join costs no write.

@@ -46,6 +46,7 @@ class Checks:
         self._varying = [axis for axis in judge.spec.varying_axes if dims[axis] > 1]
         self._uniform = [axis for axis in dims if axis not in self._varying]
         self._some_admit_later = bool(mesh.unadmitted)
+        self._orphaned: set[str] = set()
         for record in ledger.table(CohortRecord).values():
             if record.passed_in == mesh.generation:
                 mesh.unadmitted.difference_update(self._ranks(record.cohort, record.a_rank))
@@ -95,9 +96,8 @@ class Checks:
 
     def _open(self, cohort: str, rank: int) -> Gathering:
         check = _Check((CohortRecord, cohort), f"the check of {cohort}", self._ranks(cohort, rank))
-        if (
-            self._some_admit_later
-        ):  # Those who joined without a model or a promise of one show none.
+        # Those who joined without a model or a promise of one show none.
+        if self._some_admit_later:
             for other in check.ranks:
                 profile = self._mesh.holder(other).profile
                 if not (profile.admit_later or profile.model):
@@ -122,10 +122,19 @@ class Checks:
         record = self._ledger.get(CohortRecord, cohort)
         if not record or self._judge.equivalent(record.model, call.model):
             return None
-        if not (self._passed(cohort) or any(map(self._roster.find, record.presenters))):
+        if not (self._passed(cohort) or self._has_a_live_presenter(record)):
             return None
         whose = self._whose(wait.rank)
         return self._judge.outvoted(wait.member.name, call.model, record.model, 0, whose)
+
+    def _has_a_live_presenter(self, record: CohortRecord) -> bool:
+        """A new model on every rank must not have each of them look for all the old presenters."""
+        if record.cohort in self._orphaned:
+            return False
+        if any(map(self._roster.find, record.presenters)):
+            return True
+        self._orphaned.add(record.cohort)
+        return False
 
     def _decide(self, cohort: str, check: Gathering) -> Verdict:
         parties = self._judge.parties((rank, check.brought[rank]) for rank in check.ranks)

@@ -6,21 +6,14 @@ last run's, killed a moment ago. It waits until they are back or given up for lo
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from meshgate import _limits as limits
 from meshgate._jobspec import JobSpec, Stated
-from meshgate._names import fold_names
 from meshgate.specs import Difference
 from meshgate_coordinator.core.charter import Charter
 from meshgate_coordinator.core.gate import Judge
+from meshgate_coordinator.core.job import Job
 from meshgate_coordinator.core.messages import Hello, Profile
 from meshgate_coordinator.core.problems import Diff, Kind, NotYetError, Problem, RejectedError
-from meshgate_coordinator.core.records import FailuresRecord
-from meshgate_coordinator.core.roster import FAILURE_WINDOW
-
-if TYPE_CHECKING:
-    from meshgate_coordinator.core.job import Job
 
 
 class LibraryNeededError(NotYetError):
@@ -38,7 +31,7 @@ def screen(job: Job, hello: Hello) -> Charter:
     charter = _charter_with(job, hello.stated, joiner.name)
     if job.running and job.running.mesh.finished:
         raise NotYetError(f'job "{job.name}" is finishing; this member waits for its next run')
-    if problem := set_aside(job, joiner.name):
+    if problem := job.set_aside(joiner.name):
         raise RejectedError.of(problem)
     _check_pin(job, charter.spec, joiner)
     if charter.spec.id_kind != "random" and not joiner.agent:
@@ -79,16 +72,7 @@ def fenced(job: str, name: str) -> Problem:
 
 
 def set_aside(job: Job, name: str) -> Problem | None:
-    count, limit = len(job.roster.failures(name)), job.spec.max_failures
-    if not 0 < limit <= count:
-        return None
-    return Problem(
-        Kind.EVICTED,
-        f'{name} is set aside by job "{job.name}": it has ended {count} generations in '
-        f"{FAILURE_WINDOW / 60:g} minutes (max_failures), and may be back when those have passed. "
-        f"The last time, {job.ledger.table(FailuresRecord)[name].last}",
-        name,
-    )
+    return job.set_aside(name)
 
 
 def _charter_with(job: Job, stated: Stated, name: str) -> Charter:
@@ -106,7 +90,7 @@ def _charter_with(job: Job, stated: Stated, name: str) -> Charter:
     else:
         _wait_if_nobody_is_here(job)
         how = (
-            f"The job is held by {fold_names(job.roster.members, most=4)}. To take it over, stop "
+            f"The job is held by {job.roster.some_names()}. To take it over, stop "
             "them or use `meshgate delete`; or else use another job name"
         )
     what = " and ".join(
@@ -147,7 +131,7 @@ def _check_model(job: Job, judge: Judge, joiner: Profile) -> None:
 
 def _wait_if_nobody_is_here(job: Job) -> None:
     if not job.roster.anyone_connected:
-        holders = fold_names(job.roster.members) or "members from before the coordinator restarted"
+        holders = job.roster.some_names() or "members from before the coordinator restarted"
         raise NotYetError(
             f'job "{job.name}" has other settings or another model, and is held by {holders}, now '
             "disconnected; this member takes it over if they do not return"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from meshgate._jobspec import JobSpec
@@ -109,9 +110,11 @@ class Ledger:
             self._context.effects.writes[Key(self.job, kind, id)] = None
 
     def trim(self, kind: type[Record], keep: int) -> None:
+        """Deletes the oldest."""
         table = self.table(kind)
-        while len(table) > keep:
-            self.delete(kind, next(iter(table)))
+        if len(table) > keep:
+            for id in list(islice(table, len(table) - keep)):
+                self.delete(kind, id)
 
     def clear(self, *kinds: type[Record]) -> None:
         """With no kinds, everything."""

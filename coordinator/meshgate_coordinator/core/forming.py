@@ -1,20 +1,35 @@
-"""When a job forms, and the words for why it has not. One function decides both."""
+"""When a job forms, grows or does without a member, and the words for why it has not yet.
+
+`hold_up` decides for both, so what a waiting member is told cannot drift from what happens.
+"""
 
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from hashlib import sha256
 
 from meshgate._names import counted, fold_names, fold_numbers, split_number
-
-if TYPE_CHECKING:
-    from meshgate_coordinator.core.job import Job
+from meshgate._wire import encode_topology
+from meshgate_coordinator.core.generation import Generation
+from meshgate_coordinator.core.job import Job
+from meshgate_coordinator.core.problems import Cause
+from meshgate_coordinator.core.records import DrainingRecord, GenerationRecord
+from meshgate_coordinator.core.seating import Seating
 
 
 class HoldUp(Enum):
     TOO_FEW = auto()
     SURVIVORS = auto()
     MORE_MAY_COME = auto()
+
+
+def advance(job: Job) -> None:
+    """Draws the consequences of a batch of events."""
+    if job.running and not job.running.mesh.finished:
+        _use_spares(job, job.running)
+    if not job.running:
+        _try_to_form(job)
+    job.notice_if_idle()
 
 
 def hold_up(job: Job) -> HoldUp | None:
@@ -25,9 +40,63 @@ def hold_up(job: Job) -> HoldUp | None:
     if job.roster.awaited and now < job.head_start_ends:
         return HoldUp.SURVIVORS
     is_enough = job.grid.seats_for(count) >= (job.seats_to_regain or job.grid.most_seats)
-    if not is_enough and now < (job.could_form_since or now) + job.spec.elastic_wait:
+    since = now if job.could_form_since is None else job.could_form_since
+    if not is_enough and now < since + job.spec.elastic_wait:
         return HoldUp.MORE_MAY_COME
     return None
+
+
+def _use_spares(job: Job, generation: Generation) -> None:
+    now, seats, spares = job.context.now, len(generation.mesh.seats), job.roster.candidates
+    draining = job.ledger.table(DrainingRecord)
+    if draining and seats + len(spares) - len(draining) >= job.grid.fewest_seats:
+        job.evict(job.roster.members[next(iter(draining))], Cause.DRAINED)
+    elif job.could_form_since is not None and now < job.could_form_since + job.spec.elastic_wait:
+        pass  # More may come, and one new generation will do for them all.
+    elif not job.grid.can_grow(seats, spares, generation.seating.bench):
+        job.could_form_since = None
+    elif job.could_form_since is None:
+        job.could_form_since = now
+    else:
+        job.end(Cause.RESIZED, f"it grows, as {counted(len(spares), 'spare')} can join it")
+
+
+def _try_to_form(job: Job) -> None:
+    if not hold_up(job):
+        for member, problem in job.gate.vote(job.judge):
+            job.refuse(member, problem)
+    if not (waiting_for := hold_up(job)):
+        _form(job)
+    elif waiting_for is HoldUp.TOO_FEW:
+        job.could_form_since = None
+    elif job.could_form_since is None:
+        job.could_form_since = job.context.now
+
+
+def _form(job: Job) -> None:
+    last = job.generation.seating if job.generation else Seating()
+    seats = job.grid.assign(job.roster.candidates.values(), last)
+    job.roster.reseat(seats)
+    job.could_form_since = None
+    job.last_generation = number = job.last_generation + 1
+    topology = job.grid.topology(len(seats))
+    record = GenerationRecord(
+        number,
+        encode_topology(topology).SerializeToString(),
+        sha256(job.context.seed + f"{number} {job.name}".encode()).digest(),
+        tuple(member.profile for member in seats),
+        job.context.now,
+        job.grid.bench((n for n, m in job.roster.members.items() if m.seat is None), last),
+    )
+    job.ledger.put(record)
+    job.generation = Generation(job.context, job.ledger, job.roster, job.judge, record, seats)
+
+    size = f"{counted(topology.world_size, 'rank')} on {counted(len(seats), 'member')}"
+    job.history.formed(number, str(topology), f"generation {number} formed: {topology}, {size}")
+    for warning in job.generation.warnings:
+        job.history.note("warning", warning)
+    for member in seats:
+        job.generation.tell(member)
 
 
 def reason(job: Job) -> str:

@@ -41,6 +41,7 @@ class Generation:
         self.number = record.number
         self.formed_at = record.formed_at
         self.end: Problem | None = None
+        self.seating = Seating({one.name: seat for seat, one in enumerate(seats)}, record.bench)
         topology = decode_topology(job_pb2.Topology.FromString(record.topology))
         self.mesh = mesh = Mesh(ledger.job, record.number, topology, seats)
         for finished in ledger.table(records.FinishedRecord).values():
@@ -52,11 +53,6 @@ class Generation:
         self._meetings = Meetings(ledger, mesh, waits, spec)
         self._values = Values(ledger, mesh, waits, spec.gated)
         self._lay_out_hosts()
-
-    @property
-    def seating(self) -> Seating:
-        seats = self.mesh.seats
-        return Seating({member.name: seat for seat, member in enumerate(seats)}, len(seats))
 
     def tell(self, member: Member) -> None:
         """Sends a seated member all that it needs to know, whatever it knew before."""
@@ -106,7 +102,7 @@ class Generation:
             self.mesh.finished.update(new)
             self._ledger.put(records.FinishedRecord(new), str(new[0]))
             self.waits.cancel_all(member, new)
-            self.waits.fail_those_needing(new)
+            self.waits.fail_those_needing(set(new))
 
     def close(self, end: Problem) -> None:
         """Members fail their own waiting calls when they hear of the end."""

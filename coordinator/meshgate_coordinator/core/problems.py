@@ -86,7 +86,9 @@ class RejectedError(Exception):
 
     @classmethod
     def of(cls, problem: Problem) -> RejectedError:
-        return cls(problem.kind, problem.message, problem.member, problem.diff)
+        error = cls(problem.kind, problem.message)
+        error.problem = problem
+        return error
 
 
 class NotYetError(Exception):

@@ -17,6 +17,7 @@ class Progress:
         self._mesh = mesh
         self.steps: dict[int, int] = {}
         self._advanced_at: dict[int, float] = {}
+        self._forgiven_at = 0.0
         self._next_look = 0.0
 
     def report(self, rank: int, step: int) -> None:
@@ -25,7 +26,7 @@ class Progress:
             self._advanced_at[rank] = self._context.now
 
     def forgive(self) -> None:
-        self._advanced_at = dict.fromkeys(self._advanced_at, self._context.now)
+        self._forgiven_at = self._context.now
 
     def stragglers(self) -> list[int]:
         """The ranks that are behind the median by more than late reports explain."""
@@ -41,15 +42,20 @@ class Progress:
         )
 
     def stuck(self, timeout: float) -> tuple[list[int], str] | None:
-        """If any rank has not advanced for that long: the ranks to blame, and the story."""
+        """If the job has not advanced for that long: the ranks to blame, and the story."""
         now = self._context.now
-        if now < self._next_look:
-            return None
-        self._next_look = now + min(REPORT_INTERVAL, timeout / 4)
-        steps = self._unfinished()
-        if not any(now - self._advanced_at.get(rank, now) > timeout for rank in steps):
+        if now < max(self._next_look, self._forgiven_at + timeout):
             return None
         # One stuck rank stops the rest at their next collective, so it is the one furthest behind.
+        # One that is ahead and stands still may just be waiting for the others.
+        steps = self._unfinished()
+        last = min((step for step in steps.values() if step >= 0), default=None)
+        since = min(
+            (self._advanced_at[r] for r, step in steps.items() if step == last), default=now
+        )
+        if now - since <= timeout:
+            self._next_look = max(since + timeout, now + min(REPORT_INTERVAL, timeout / 4))
+            return None
         lowest, highest = min(steps.values()), max(steps.values())
         if lowest == highest:
             return [], f"no rank has got past step {lowest} in {timeout:g} s"

@@ -29,6 +29,7 @@ class GenerationRecord:
     secret: bytes = field(repr=False)
     seats: tuple[Profile, ...]
     formed_at: float
+    bench: dict[str, int] = field(default_factory=dict)  # As in `Seating`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
 
 from meshgate import _limits as limits
 from meshgate._jobspec import JobSpec, Stated
-from meshgate_coordinator.core import calls, forming, records
+from meshgate_coordinator.core import calls, forming, orders, presence, records, restart
 from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.core.charter import Charter
 from meshgate_coordinator.core.door import LibraryNeededError
 from meshgate_coordinator.core.effects import Context, Effects, Facts, Key, Ledger
-from meshgate_coordinator.core.job import Job, forgotten
-from meshgate_coordinator.core.problems import Kind, NotYetError, RejectedError
+from meshgate_coordinator.core.job import Job
+from meshgate_coordinator.core.lobby import Joiner, Lobby
+from meshgate_coordinator.core.problems import Kind, NotYetError, Problem, RejectedError
 from meshgate_coordinator.core.roster import Member
 
 KEEP_IDLE_JOBS = 24 * 3600.0
 # Jobs that are gone keep their own generation count up to this many; older ones share the highest.
 _COUNTERS_KEPT = 512
+# Of deleted jobs, lest a member that was away at the time come back and create its job again.
+_RETIRED_KEPT = 32_768
 # Wording a wait takes time in proportion to the job, so in a large one the words are shared.
 _LARGE_JOB = 64
 _EXPLANATION_SECONDS = 1.0
-
-
-@dataclass(slots=True)
-class _Waiting:
-    """A joiner that is not in its job yet."""
-
-    hello: m.Hello
-    reason: str
 
 
 class Registry:
@@ -45,29 +39,27 @@ class Registry:
         self._context = context = Context(facts, seed, now)
         self._keep_idle_jobs = keep_idle_jobs
         ledgers = {name: Ledger(context, name) for name in ("", *sorted({k.job for k in saved}))}
-        for key in sorted(saved, key=lambda key: key.id):
+        for key in sorted(saved, key=lambda key: (_retired_at(saved[key]), key.id)):
             ledgers[key.job].restore(key.id, saved[key])
         self.shared = ledgers.pop("")
         """The records that belong to no job."""
-        self.jobs = {name: Job.restore(context, ledger) for name, ledger in ledgers.items()}
+        self.jobs = {name: restart.restore(context, ledger) for name, ledger in ledgers.items()}
         self._members: dict[m.Link, tuple[Job, Member]] = {}
-        self._waiting: dict[str, dict[m.Link, _Waiting]] = {}
-        self._waits_for: dict[m.Link, str] = {}
-        self._turnover_seen: dict[str, int] = {}
+        self._lobby = Lobby()
         self._touched: dict[str, Job] = dict(self.jobs)
+        self._ticking: dict[str, Job] = dict(self.jobs)
+        self._next_expiry = now
         self._explanations: dict[Hashable, str] = {}
         self._explanations_expire = 0.0
 
     def take_effects(self, now: float) -> Effects:
         """Draws the consequences of all events since the last time, and hands them over."""
         self._context.now = now
-        while self._touched:
-            job = self._touched.pop(next(iter(self._touched)))
-            job.advance()
-            job.save()
-            if self._turnover_seen.get(job.name) != job.turnover:
-                self._turnover_seen[job.name] = job.turnover
-                self._reconsider(job.name)
+        while touched := list(self._touched.values()):
+            self._touched.clear()
+            for job in touched:
+                if self.jobs.get(job.name) is job:
+                    self._advance(job)
         effects, self._context.effects = self._context.effects, Effects()
         return effects
 
@@ -75,26 +67,15 @@ class Registry:
 
     def hello(self, link: m.Link, hello: m.Hello, now: float) -> None:
         self._context.now = now
-        self._stop_waiting(link)
-        known = self._members.get(link)
-        if known and known[1].link == link and known[0].name != hello.job:
+        self._lobby.discard(link)
+        if (known := self._connected(link)) and known[0].name != hello.job:
             self.closed(link, now)
-        try:
-            job = self._touch(self.jobs.get(hello.job) or self._create_for(hello))
-            if member := job.hello(link, hello):
-                self._members[link] = job, member
-        except RejectedError as rejected:
-            self._context.send(link, m.Dismissal(rejected.problem))
-        except NotYetError as reason:
-            self._waiting.setdefault(hello.job, {})[link] = _Waiting(hello, str(reason))
-            self._waits_for[link] = hello.job
-            if isinstance(reason, LibraryNeededError):
-                self._context.send(link, m.LibraryWanted(reason.id_kind))
+        self._try(Joiner(link, hello, age=now - hello.profile.born))
 
     def call(self, link: m.Link, call: m.Call, now: float) -> None:
         self._context.now = now
-        if link in self._waits_for:
-            self._answer_outsider(link, call)
+        if joiner := self._lobby.find(link):
+            self._answer_outsider(joiner, call)
         elif found := self._connected(link):
             job, member = found
             if isinstance(call.request, m.Explain):
@@ -122,9 +103,9 @@ class Registry:
     def closed(self, link: m.Link, now: float) -> None:
         """Must be called in the end for every link that has said Hello."""
         self._context.now = now
-        self._stop_waiting(link)
+        self._lobby.discard(link)
         if found := self._connected(link):
-            self._touch(found[0]).disconnected(found[1])
+            presence.disconnected(self._touch(found[0]), found[1])
         self._members.pop(link, None)
 
     def spec_of(self, link: m.Link) -> JobSpec | None:
@@ -146,19 +127,18 @@ class Registry:
     # What time and the coordinator's own parts do.
 
     def tick(self, now: float) -> None:
-        """Call several times a second."""
+        """Call several times a second. A job that is not waiting for a time costs nothing."""
         self._context.now = now
-        for job in list(self.jobs.values()):
-            if job.idle_since is None:
-                self._touch(job)
-            elif now >= job.idle_since + self._keep_idle_jobs and not job.charter.applied:
-                self._remove(job, f"it has had no members for {self._keep_idle_jobs:g} s")
+        for job in self._ticking.values():
+            presence.tick(self._touch(job))
+        if now >= self._next_expiry:
+            self._expire(now)
 
     def forgive(self, now: float) -> None:
         """Call before `tick` if the coordinator has been unable to hear its members."""
         self._context.now = now
-        for job in self.jobs.values():
-            job.forgive()
+        for job in (self._ticking | self._touched).values():
+            presence.forgive(job)
 
     def minted(
         self, name: str, generation: int, communicator: m.Communicator, id: bytes, now: float
@@ -174,7 +154,7 @@ class Registry:
 
     def models_in_use(self) -> set[str]:
         found: set[str] = set()
-        for hello in (w.hello for waiting in self._waiting.values() for w in waiting.values()):
+        for hello in (joiner.hello for joiner in self._lobby):
             found.update((hello.profile.model, hello.stated.get("pinned_model", "")))
         for job in self.jobs.values():
             found.update(_models_of(job))
@@ -190,29 +170,69 @@ class Registry:
 
     def waiting_outside(self, name: str) -> dict[str, str]:
         """The joiners that are not in that job yet, and why."""
-        return {w.hello.profile.name: w.reason for w in self._waiting.get(name, {}).values()}
+        return {one.hello.profile.name: one.reason for one in self._lobby.waiting_for(name)}
 
     def apply(self, name: str, stated: Stated, now: float) -> None:
         self._context.now = now
         if job := self.jobs.get(name):
-            self._touch(job).apply(stated)
+            orders.apply(self._touch(job), stated)
         else:
             self._create(name, Charter(name, stated, {}, ""))
 
     def evict(self, name: str, member: str, now: float) -> None:
-        job = self._touch(self.job(name, now))
-        job.evict(_member_of(job, member))
+        orders.evict(self._touch(self.job(name, now)), member)
 
     def drain(self, name: str, member: str, now: float) -> None:
-        job = self._touch(self.job(name, now))
-        job.drain(_member_of(job, member))
+        orders.drain(self._touch(self.job(name, now)), member)
 
     def delete(self, name: str, now: float) -> None:
-        self._remove(self.job(name, now), "an operator asked for it")
+        self._remove(self.job(name, now), "an operator asked for it", remember_members=True)
+
+    def _advance(self, job: Job) -> None:
+        forming.advance(job)
+        job.save()
+        if presence.needs_ticks(job) or job.name in self._lobby.queues:
+            self._ticking[job.name] = job
+        else:
+            self._ticking.pop(job.name, None)
+        for joiner in self._lobby.worth_trying(job):
+            self._try(joiner)
+
+    def _try(self, joiner: Joiner) -> None:
+        """Leaves the joiner in its job, dismissed, or in the lobby."""
+        link, hello = joiner.link, joiner.hello
+        try:
+            if retired := self.shared.get(records.RetiredRecord, link.incarnation):
+                raise RejectedError.of(retired.problem)
+            job = self._touch(self.jobs.get(hello.job) or self._create_for(hello))
+            if member := presence.hello(job, link, hello, joiner.age):
+                self._members[link] = job, member
+        except RejectedError as rejected:
+            self._context.send(link, m.Dismissal(rejected.problem))
+        except NotYetError as reason:
+            if isinstance(reason, LibraryNeededError) and str(reason) != joiner.reason:
+                self._context.send(link, m.LibraryWanted(reason.id_kind))
+            joiner.reason = str(reason)
+            return self._lobby.add(joiner)
+        return self._lobby.discard(link)
+
+    def _expire(self, now: float) -> None:
+        keep = self._keep_idle_jobs
+        self._next_expiry = now + keep
+        for since, job in self._expendable():
+            if now < since + keep:
+                self._next_expiry = min(self._next_expiry, since + keep)
+            elif self.jobs.get(job.name) is job:
+                self._remove(job, f"it has had no members for {keep:g} s")
+
+    def _expendable(self) -> list[tuple[float, Job]]:
+        """The jobs that joiners made and that have no members, each with the time since when."""
+        made_by_joiners = (job for job in self.jobs.values() if not job.charter.applied)
+        return [(job.idle_since, job) for job in made_by_joiners if job.idle_since is not None]
 
     def _create_for(self, hello: m.Hello) -> Job:
         if hello.generation:
-            raise RejectedError.of(forgotten(hello))
+            raise RejectedError.of(presence.forgotten(hello))
         if "topology" not in hello.stated:
             raise NotYetError(
                 f'there is no job "{hello.job}" yet; a joiner that states a topology, or '
@@ -224,11 +244,10 @@ class Registry:
 
     def _create(self, name: str, charter: Charter) -> Job:
         if len(self.jobs) >= limits.JOBS:
-            idle = [j for j in self.jobs.values() if j.idle_since and not j.charter.applied]
-            if not idle:
+            if not (idle := [e for e in self._expendable() if e[1].name not in self._lobby.queues]):
                 message = f"the coordinator has {limits.JOBS:,} jobs, the limit"
                 raise RejectedError(Kind.LIMIT_EXCEEDED, message)
-            self._remove(min(idle, key=lambda job: job.idle_since or 0.0), "room was needed")
+            self._remove(min(idle, key=lambda entry: entry[0])[1], "room was needed")
         counters = self.shared.get(records.CountersRecord) or records.CountersRecord({}, 0)
         last_generation = counters.by_job.get(name, counters.for_the_rest)
         job = Job(self._context, Ledger(self._context, name), charter, last_generation)
@@ -236,9 +255,12 @@ class Registry:
         self.jobs[name] = job
         return self._touch(job)
 
-    def _remove(self, job: Job, why: str) -> None:
-        job.delete(why)
-        for index in (self.jobs, self._touched, self._turnover_seen):
+    def _remove(self, job: Job, why: str, remember_members: bool = False) -> None:
+        for retired in orders.delete(job, why):
+            if remember_members:
+                self.shared.put(retired, retired.incarnation)
+        self.shared.trim(records.RetiredRecord, _RETIRED_KEPT)
+        for index in (self.jobs, self._touched, self._ticking):
             index.pop(job.name, None)
         counters = self.shared.get(records.CountersRecord) or records.CountersRecord({}, 0)
         by_job = {name: count for name, count in counters.by_job.items() if name != job.name}
@@ -246,7 +268,8 @@ class Registry:
         if len(by_job) > _COUNTERS_KEPT:
             rest = max(rest, by_job.pop(next(iter(by_job))))
         self.shared.put(records.CountersRecord(by_job, rest))
-        self._reconsider(job.name)
+        for joiner in self._lobby.waiting_for(job.name):
+            self._try(joiner)
 
     def _touch(self, job: Job) -> Job:
         self._touched[job.name] = job
@@ -257,27 +280,14 @@ class Registry:
         found = self._members.get(link)
         return found if found and found[1].link == link else None
 
-    def _reconsider(self, name: str) -> None:
-        for link, waiting in list(self._waiting.get(name, {}).items()):
-            self.hello(link, waiting.hello, self._context.now)
-
-    def _stop_waiting(self, link: m.Link) -> None:
-        if (name := self._waits_for.pop(link, None)) is not None:
-            del self._waiting[name][link]
-            if not self._waiting[name]:
-                del self._waiting[name]
-
-    def _answer_outsider(self, link: m.Link, call: m.Call) -> None:
-        waiting = self._waiting[self._waits_for[link]][link]
-        if isinstance(call.request, m.Leave):
-            self._stop_waiting(link)
-            problem = calls.left(waiting.hello.job, waiting.hello.profile.name)
-            self._context.send(link, m.Dismissal(problem))
-        elif isinstance(call.request, m.Explain):
-            self._context.send(link, m.Reply(call.id, m.Explanation(waiting.reason)))
-        else:
-            rejected = RejectedError(Kind.GENERATION_ENDED, waiting.reason)
-            self._context.send(link, m.Reply(call.id, rejected.problem))
+    def _answer_outsider(self, joiner: Joiner, call: m.Call) -> None:
+        notice: m.Notice = m.Reply(call.id, Problem(Kind.GENERATION_ENDED, joiner.reason))
+        if isinstance(call.request, m.Explain):
+            notice = m.Reply(call.id, m.Explanation(joiner.reason))
+        elif isinstance(call.request, m.Leave):
+            self._lobby.discard(joiner.link)
+            notice = m.Dismissal(calls.left(joiner.hello.job, joiner.hello.profile.name))
+        self._context.send(joiner.link, notice)
 
     def _explain(self, job: Job, member: Member, call_id: int) -> m.Explanation:
         topic = job.running and job.running.waits.topic_of(member, call_id)
@@ -288,15 +298,14 @@ class Registry:
             text = (
                 job.running.waits.explain(topic) if topic and job.running else forming.reason(job)
             )
-            if job.grid.most_seats >= _LARGE_JOB:
+            if max(job.grid.most_seats, len(job.roster.members)) >= _LARGE_JOB:
                 self._explanations[topic or job] = text
         return m.Explanation(text, () if job.running else tuple(job.roster.refusals.values()))
 
 
-def _member_of(job: Job, name: str) -> Member:
-    if name not in job.roster.members:
-        raise RejectedError(Kind.NOT_FOUND, f'job "{job.name}" has no member "{name}"')
-    return job.roster.members[name]
+def _retired_at(record: records.Record) -> float:
+    """Tables are trimmed from the oldest on, and an incarnation says nothing of its age."""
+    return record.time if isinstance(record, records.RetiredRecord) else 0.0
 
 
 def _models_of(job: Job) -> Iterator[str]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import islice
 
 from meshgate import _limits as limits
+from meshgate._names import fold_names
 from meshgate_coordinator.core.effects import Context, Ledger
 from meshgate_coordinator.core.messages import Dismissal, Link, Profile
-from meshgate_coordinator.core.problems import Problem
+from meshgate_coordinator.core.problems import Kind, Problem
 from meshgate_coordinator.core.records import FailuresRecord, RetiredRecord
 
 FAILURE_WINDOW = 600.0
 _REFUSALS_SHOWN = 8
+_NAMES_SHOWN = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +27,8 @@ class Member:
     dropped_at: float | None = None
     """When its stream closed. None for one that is only away because the coordinator restarted."""
     lost_at: float = 0.0
+    age: float = 0.0
+    """As of its latest Hello, which tells that one from earlier ones that were held up."""
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,6 +50,8 @@ class Roster:
         self.pins: dict[int, Member] = {}
         self.refusals: dict[str, Problem] = {}
         """The latest few since a generation last formed, by name."""
+        self.changes = 0
+        """Goes up with every change, for whoever waits for one."""
         self._by_incarnation: dict[str, Member] = {}
 
     def find(self, incarnation: str) -> Member | None:
@@ -58,6 +65,11 @@ class Roster:
     def anyone_connected(self) -> bool:
         return len(self.members) > len(self.away)
 
+    def some_names(self) -> str:
+        """For a message that each of a crowd of joiners may get, so it takes constant time."""
+        names = fold_names(islice(self.members, _NAMES_SHOWN), most=4)
+        return names + " and others" * (len(self.members) > _NAMES_SHOWN)
+
     def add(self, member: Member) -> None:
         self.members[member.name] = self._by_incarnation[member.profile.incarnation] = member
         if member.profile.rank is not None:
@@ -66,6 +78,7 @@ class Roster:
         self.update(member)
 
     def update(self, member: Member) -> None:
+        self.changes += 1
         candidate = member.link is not None and member.wants_seat
         for index, belongs in (
             (self.away, member.link is None),
@@ -88,6 +101,7 @@ class Roster:
 
     def forget(self, member: Member) -> None:
         if self.members.get(member.name) is member:
+            self.changes += 1
             for index in (self.members, self.away, self.candidates, self.awaited):
                 index.pop(member.name, None)
             del self._by_incarnation[member.profile.incarnation]
@@ -122,3 +136,14 @@ class Roster:
         record = self._ledger.get(FailuresRecord, name)
         since = self._context.now - FAILURE_WINDOW
         return [time for time in record.times if time > since] if record else []
+
+    def set_aside(self, name: str, max_failures: int) -> Problem | None:
+        if not 0 < max_failures <= (count := len(self.failures(name))):
+            return None
+        return Problem(
+            Kind.EVICTED,
+            f'{name} is set aside by job "{self._ledger.job}": it has ended {count} generations in '
+            f"{FAILURE_WINDOW / 60:g} minutes (max_failures), and may be back when those have "
+            f"passed. The last time, {self._ledger.table(FailuresRecord)[name].last}",
+            name,
+        )

@@ -4,31 +4,31 @@ Every member holds the same number of consecutive ranks: a seat. Seats form a gr
 least by which an elastic job can grow, whole replicas made of whole members, and the seats in a row
 have the same coordinates on every other axis. A job of fixed size is one column.
 
-Pins are seated first. Survivors then take their old seats or, after a resize, their old rows. The
-rest fill what is left, in natural order by name, but keeping domains together.
+Pins are seated first. Survivors then take their old seats or, after a resize, their old rows. One
+for which its row has no room goes on the bench: it is a spare for that row. Newcomers fill what is
+left (placement.py). Only a job that could not form otherwise gives a survivor another row.
 """
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from meshgate._jobspec import JobSpec
 from meshgate._names import natural_key
 from meshgate._topology import Topology
+from meshgate_coordinator.core import placement
 from meshgate_coordinator.core.roster import Member
-
-Domain = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Seating:
     """A generation's, as far as the next one cares."""
 
-    seat_of: Mapping[str, int]
-    seats: int
+    seat_of: Mapping[str, int] = field(default_factory=dict)
+    bench: Mapping[str, int] = field(default_factory=dict)
+    """The rows of those who had a seat in an earlier generation."""
 
 
 class Grid:
@@ -59,129 +59,93 @@ class Grid:
             topology.resized(elastic.axis, seats // self.rows * self._step) if elastic else topology
         )
 
-    def assign(self, candidates: Collection[Member], last: Seating | None) -> list[Member]:
+    def can_grow(self, seats: int, spares: Collection[str], bench: Mapping[str, int]) -> bool:
+        """Whether the spares make a column, with those on the bench in their own rows."""
+        if self.seats_for(seats + len(spares)) <= seats:
+            return False
+        rows = [bench[name] for name in spares if name in bench]
+        return len(spares) - len(rows) + len(set(rows)) >= self.rows
+
+    def assign(self, candidates: Iterable[Member], last: Seating) -> list[Member]:
         """The next generation's members, by seat. There must be at least `fewest_seats`."""
         ordered = sorted(candidates, key=lambda member: natural_key(member.name))
-        old = {
-            member: self._locate(last.seat_of[member.name], last.seats // self.rows)
-            for member in ordered
-            if last and member.name in last.seat_of and member.profile.rank is None
-        }
-        columns = self._columns_for(len(ordered), [row for row, _ in old.values()])
-        seats: list[Member | None] = [None] * (columns * self.rows)
+        unpinned = [member for member in ordered if member.profile.rank is None]
+        places = self._places(last)
+        survivors = {m: places[m.name] for m in unpinned if m.name in places}
+        benched = {m: last.bench[m.name] for m in unpinned if m.name in last.bench}
+        newcomers = [m for m in unpinned if m not in survivors and m not in benched]
 
+        rows_taken = Counter(row for row, _ in survivors.values()) + Counter(benched.values())
+        columns = self._columns_for(len(ordered), rows_taken)
+        seats: list[Member | None] = [None] * (columns * self.rows)
         for member in ordered:
             if member.profile.rank is not None:
                 seats[member.profile.rank // self.ranks_per_seat] = member
-        displaced = self._seat_survivors(seats, old, columns)
-        rest = [member for member in ordered if member not in old and member.profile.rank is None]
+        moving = self._seat_in_their_columns(seats, survivors)
+        displaced = self._seat_in_their_rows(seats, moving | benched)
+        newcomers += displaced[: max(0, seats.count(None) - len(newcomers))]
+        return placement.fill(seats, newcomers, self._block_sizes(len(seats)), self._spec.domains)
 
-        blocks = self._block_sizes(len(seats))
-        if not any(seats):
-            return _pack([(self._domain(m), [m]) for m in rest], blocks, len(self._spec.domains))
-        # Only a job that could not form otherwise gives a survivor another row.
-        self._fill(seats, rest + displaced[: max(0, seats.count(None) - len(rest))], blocks)
-        return [member for member in seats if member]
+    def bench(self, unseated: Iterable[str], last: Seating) -> dict[str, int]:
+        """The next generation's, given the members that have no seat in it."""
+        rows = {**last.bench, **{name: row for name, (row, _) in self._places(last).items()}}
+        return {name: rows[name] for name in unseated if name in rows}
 
-    def _locate(self, seat: int, columns: int) -> tuple[int, int]:
-        outer, within = divmod(seat, columns * self._block)
-        column, slot = divmod(within, self._block)
-        return outer * self._block + slot, column
+    def _places(self, seating: Seating) -> dict[str, tuple[int, int]]:
+        """Each name's row and column."""
+        columns, places = len(seating.seat_of) // self.rows, {}
+        for name, seat in seating.seat_of.items():
+            outer, within = divmod(seat, columns * self._block)
+            column, slot = divmod(within, self._block)
+            places[name] = outer * self._block + slot, column
+        return places
 
     def _seat(self, row: int, column: int, columns: int) -> int:
         outer, slot = divmod(row, self._block)
         return (outer * columns + column) * self._block + slot
 
-    def _columns_for(self, candidates: int, survivors_rows: list[int]) -> int:
-        """The most columns that can be filled with every survivor in its own row."""
-        in_row = Counter(survivors_rows)
-        newcomers = candidates - len(survivors_rows)
+    def _columns_for(self, candidates: int, rows_taken: Counter[int]) -> int:
+        """The most columns that can be filled with nobody in another row than its own."""
+        newcomers = candidates - rows_taken.total()
         for columns in range(self.seats_for(candidates) // self.rows, self._columns[0], -1):
-            if sum(max(0, columns - in_row[row]) for row in range(self.rows)) <= newcomers:
+            if sum(max(0, columns - rows_taken[row]) for row in range(self.rows)) <= newcomers:
                 return columns
         return self._columns[0]
 
-    def _seat_survivors(
-        self, seats: list[Member | None], old: Mapping[Member, tuple[int, int]], columns: int
-    ) -> list[Member]:
-        """Returns those for whom their row has no room."""
-        moving, displaced = [], []
-        for member, (row, column) in old.items():
-            if column < columns and not seats[seat := self._seat(row, column, columns)]:
+    def _seat_in_their_columns(
+        self, seats: list[Member | None], survivors: Mapping[Member, tuple[int, int]]
+    ) -> dict[Member, int]:
+        """A job that shrinks keeps its fullest columns. Returns the rest, with their rows."""
+        columns = len(seats) // self.rows
+        fullness = Counter(column for _, column in survivors.values())
+        kept = sorted(fullness, key=lambda column: (-fullness[column], column))[:columns]
+        vacant = iter(sorted(set(range(columns)).difference(kept)))
+        new_column = {old: old if old < columns else next(vacant) for old in sorted(kept)}
+        moving = {}
+        for member, (row, old) in survivors.items():
+            if old in new_column and not seats[seat := self._seat(row, new_column[old], columns)]:
                 seats[seat] = member
             else:
-                moving.append((member, row))
-        rows: dict[int, Iterator[int]] = {}
-        for member, row in moving:
-            if row not in rows:
-                rows[row] = iter([self._seat(row, column, columns) for column in range(columns)])
-            if (free := next((seat for seat in rows[row] if not seats[seat]), None)) is None:
+                moving[member] = row
+        return moving
+
+    def _seat_in_their_rows(
+        self, seats: list[Member | None], rows: Mapping[Member, int]
+    ) -> list[Member]:
+        """Returns those for whom their row has no room."""
+        columns, displaced = len(seats) // self.rows, []
+        untried: dict[int, Iterator[int]] = {}
+        for member, row in rows.items():
+            if row not in untried:
+                untried[row] = iter([self._seat(row, column, columns) for column in range(columns)])
+            if (free := next((seat for seat in untried[row] if not seats[seat]), None)) is None:
                 displaced.append(member)
             else:
                 seats[free] = member
         return displaced
-
-    def _domain(self, member: Member) -> Domain:
-        return tuple([member.profile.labels.get(label, "") for label in self._spec.domains])
 
     def _block_sizes(self, seats: int) -> list[int]:
         """How many consecutive seats the fastest axis spans, the fastest two, and so on."""
         topology, per_seat = self.topology(seats), self.ranks_per_seat
         spans = (topology.stride(axis) * size for axis, size in topology.dims.items())
         return sorted({1, *(span // per_seat for span in spans if span % per_seat == 0)})
-
-    def _fill(self, seats: list[Member | None], rest: list[Member], blocks: list[int]) -> None:
-        """Gives each empty seat to the member nearest to the seat's closest neighbour."""
-        within: dict[Domain, deque[Member]] = {}
-        for member in rest:
-            for prefix in _prefixes(self._domain(member)):
-                within.setdefault(prefix, deque()).append(member)
-        taken: set[Member] = set()
-
-        def nearest(domain: Domain) -> Member:
-            for prefix in _prefixes(domain):
-                queue = within.get(prefix, deque())
-                while queue:
-                    if (member := queue.popleft()) not in taken:
-                        taken.add(member)
-                        return member
-            raise AssertionError("too few candidates")
-
-        for seat, holder in enumerate(seats):
-            if not holder:
-                around = (seats[seat - seat % size + i] for size in blocks for i in range(size))
-                seats[seat] = nearest(self._domain(next(filter(None, around))))
-
-
-def _prefixes(domain: Domain) -> list[Domain]:
-    """Narrowest first."""
-    return [domain[:depth] for depth in range(len(domain), -1, -1)]
-
-
-def _pack(
-    units: list[tuple[Domain, list[Member]]], blocks: Sequence[int], depth: int
-) -> list[Member]:
-    """Builds each size of block from the last, within one rack if it can, else one zone, else any.
-
-    A unit's domain is what all its members have in common. What fills no block is a spare.
-    """
-    for smaller, larger in pairwise(blocks):
-        count, built = larger // smaller, []
-        for level in range(depth, -1, -1):
-            pools: dict[Domain, list[tuple[Domain, list[Member]]]] = {}
-            left = []
-            for unit in units:
-                if len(unit[0]) >= level:
-                    pools.setdefault(unit[0][:level], []).append(unit)
-                else:
-                    left.append(unit)
-            units = []
-            for domain, pool in pools.items():
-                whole = len(pool) - len(pool) % count
-                for start in range(0, whole, count):
-                    chunk = pool[start : start + count]
-                    built.append((domain, [member for _, members in chunk for member in members]))
-                units += pool[whole:]
-            units += left
-        units = built
-    return units[0][1]

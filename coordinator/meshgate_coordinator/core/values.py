@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from meshgate import _limits as limits
@@ -22,11 +22,12 @@ class _Unset(Topic):
     def missing(self) -> Iterable[int]:
         return () if self.setter is None else (self.setter,)
 
-    def needs(self, rank: int) -> bool:
+    def stranded_by(self, finished: Set[int]) -> int | None:
+        if self.setter is not None:
+            return self.setter if self.setter in finished else None
         # With no setter named, any rank could set it, until only the one that asks is left.
-        if self.setter is None:
-            return len(self.mesh.finished) >= self.mesh.topology.world_size - 1
-        return rank == self.setter
+        is_alone = len(self.mesh.finished) >= self.mesh.topology.world_size - 1
+        return next(iter(finished), None) if is_alone else None
 
 
 class Values:

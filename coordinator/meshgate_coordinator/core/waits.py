@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,6 +36,10 @@ class Topic:
     def needs(self, rank: int) -> bool:
         return rank in self.missing()
 
+    def stranded_by(self, finished: Set[int]) -> int | None:
+        """One of those ranks that it needs, if any."""
+        return next(filter(self.needs, finished), None)
+
     def withdrawn(self, rank: int) -> None:
         """That rank no longer waits."""
 
@@ -56,6 +60,10 @@ class Gathering(Topic):
 
     def needs(self, rank: int) -> bool:
         return rank not in self.brought and rank in self.ranks
+
+    def stranded_by(self, finished: Set[int]) -> int | None:
+        fewer = self.ranks if len(self.ranks) < len(finished) else finished
+        return next((rank for rank in fewer if rank in finished and self.needs(rank)), None)
 
     def withdrawn(self, rank: int) -> None:
         self.brought.pop(rank, None)
@@ -122,7 +130,7 @@ class Waits:
         self.topics.clear()
         self._by_member.clear()
 
-    def fail_those_needing(self, finished: Sequence[int]) -> None:
+    def fail_those_needing(self, finished: Set[int]) -> None:
         for topic in list(self.topics.values()):
             if problem := self._stranded(topic, finished):
                 self.resolve(topic, problem)
@@ -136,8 +144,8 @@ class Waits:
             text += f"; here: {self._mesh.who(topic.brought)}"
         return text
 
-    def _stranded(self, topic: Topic, finished: Iterable[int]) -> Problem | None:
-        if (rank := next(filter(topic.needs, finished), None)) is None:
+    def _stranded(self, topic: Topic, finished: Set[int]) -> Problem | None:
+        if (rank := topic.stranded_by(finished)) is None:
             return None
         return Problem(
             Kind.FINISHED,

@@ -1,0 +1,65 @@
+"""Brings a job back from its records.
+
+Who is connected is never stored. The members of the latest generation come back as disconnected,
+with time to notice the restart and reconnect. Everyone else simply says Hello again.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from meshgate._wire import decode_settings
+from meshgate.v1 import job_pb2
+from meshgate_coordinator.core.charter import Charter
+from meshgate_coordinator.core.effects import Context, Ledger
+from meshgate_coordinator.core.generation import Generation
+from meshgate_coordinator.core.job import Job
+from meshgate_coordinator.core.records import GenerationRecord, JobRecord
+from meshgate_coordinator.core.roster import Member
+
+RECONNECT_SECONDS = 15.0
+RECONNECT_SECONDS_PER_MEMBER = 0.005
+
+
+def restore(context: Context, ledger: Ledger) -> Job:
+    saved = ledger.table(JobRecord)[""]
+    settings, run_settings = (
+        decode_settings(job_pb2.JobSpec.FromString(data))
+        for data in (saved.settings, saved.run_settings)
+    )
+    charter = Charter(ledger.job, settings, run_settings, saved.creator)
+    job = Job(context, ledger, charter, saved.last_generation)
+    job.created_at, job.idle_since = saved.created_at, saved.idle_since
+    if record := ledger.get(GenerationRecord):
+        job.generation = _generation(job, record)
+    if saved.idle_since is None:
+        wait = RECONNECT_SECONDS + RECONNECT_SECONDS_PER_MEMBER * job.grid.most_seats
+        _await_members(job, context.now + max(wait, job.spec.grace))
+    job.lose_minter("the coordinator restarted")
+    return job
+
+
+def _generation(job: Job, record: GenerationRecord) -> Generation:
+    now = job.context.now  # On another machine's clock, a birth may lie in the future.
+    seats = [
+        Member(replace(profile, born=min(profile.born, now)), seat=seat, wants_seat=False)
+        for seat, profile in enumerate(record.seats)
+    ]
+    generation = Generation(job.context, job.ledger, job.roster, job.judge, record, seats)
+    summary = job.history.summary(record.number)
+    generation.end = summary.end if summary else None
+    return generation
+
+
+def _await_members(job: Job, until: float) -> None:
+    job.reconnects_end = until
+    if not job.generation:
+        return
+    mesh = job.generation.mesh
+    job.head_start_ends = max(until, job.context.now + job.spec.head_start)
+    job.seats_to_regain = len(mesh.seats)
+    for seat, member in enumerate(mesh.seats):
+        is_done = mesh.finished.issuperset(mesh.ranks_of(seat))
+        if not (is_done or job.roster.retired(member.profile.incarnation)):
+            member.lost_at = until
+            job.roster.add(member)
