@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
@@ -20,7 +21,6 @@ from meshgate._jobspec import SETTING_NAMES, JobSpec, Stated, read_settings
 from meshgate.specs import ModelSpec, describe
 
 VERSION = 1
-MOST_BYTES = 1 << 20
 _KEYS = ("version", "job", *SETTING_NAMES)
 # What people write whose spelling does not lead to the key that they mean.
 _MEANT = {"name": "job", "model": "pinned_model", "apiversion": "version", "mesh": "topology"}
@@ -37,9 +37,9 @@ class JobFile:
         """`path` may be "-". Raises InvalidRequestError, with the file's name and the cause."""
         try:
             if path == "-":
-                return cls._parse(sys.stdin.buffer.read(MOST_BYTES + 1), Path())
+                return cls._parse(sys.stdin.buffer.read(limits.JOB_FILE_BYTES + 1), Path())
             with Path(path).open("rb") as file:
-                return cls._parse(file.read(MOST_BYTES + 1), Path(path).parent)
+                return cls._parse(file.read(limits.JOB_FILE_BYTES + 1), Path(path).parent)
         except OSError as error:
             why = error.strerror or str(error)
         except (TypeError, ValueError) as error:
@@ -50,8 +50,8 @@ class JobFile:
 
     @classmethod
     def _parse(cls, data: bytes, folder: Path) -> JobFile:
-        if len(data) > MOST_BYTES:
-            raise ValueError(f"a job file has at most {MOST_BYTES:,} bytes")
+        if len(data) > limits.JOB_FILE_BYTES:
+            raise ValueError(f"a job file has at most {limits.JOB_FILE_BYTES:,} bytes")
         given = _document(data)
         if not isinstance(given, dict):
             raise ValueError("expected `key: value` lines, among them `job` and `topology`")
@@ -64,6 +64,11 @@ class JobFile:
         for key, example in (("job", "gpt2"), ("topology", "dp=4,tp=2")):
             if given.get(key) is None:
                 raise ValueError(f"it needs a line such as `{key}: {example}`")
+
+        for key in ("pinned_model", "require_model"):
+            # A template's unset variable must not switch the gate off.
+            if given.get(key, True) in (None, ""):
+                raise ValueError(f"{key} has no value; give it one, or leave the key out")
 
         job = read.named("job", read.text, given.pop("job"))
         if isinstance(axes := given["topology"], dict):
@@ -80,38 +85,37 @@ class JobFile:
         return cls(job, settings, pin)
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.BaseLoader):
     """Leaves values as the text that was typed, as a flag's would be.
 
     YAML's own guesses would turn `run_id: 010` into 8, `1.10` into 1.1 and `job: no` into False.
     """
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [rule for rule in rules if rule[0].endswith(":null")]
-        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         mapping = super().construct_mapping(node, deep)
         _unique((self.construct_object(key), None) for key, _ in node.value)
         return mapping
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
-        if self.check_event(yaml.AliasEvent):  # type: ignore[no-untyped-call]
-            # A few lines of them can stand for gigabytes, and one job has nothing to repeat.
-            mark = self.peek_event().start_mark  # type: ignore[no-untyped-call]
-            raise ValueError(f"line {mark.line + 1}: a value that starts with * needs quotes")
-        return super().compose_node(parent, index)
+    def fetch_alias(self) -> None:
+        """A few lines of aliases can stand for gigabytes, and what is meant here is a pattern."""
+        raise ValueError(f"line {self.line + 1}: a value that starts with * needs quotes")
+
+
+_NULL = "tag:yaml.org,2002:null"
+_Loader.add_implicit_resolver(_NULL, re.compile("(~|null|Null|NULL|)$"), None)
+_Loader.add_constructor(_NULL, lambda _loader, _node: None)
 
 
 def _document(data: bytes) -> Any:
     try:  # JSON comes first, as it may be indented with tabs and YAML may not.
         return json.loads(data, object_pairs_hook=_unique, parse_float=str)
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        pass
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        as_json = error
     try:
         documents = [one for one in yaml.load_all(data, _Loader) if one is not None]
     except yaml.MarkedYAMLError as error:
+        if isinstance(as_json, json.JSONDecodeError) and as_json.doc.lstrip().startswith("{"):
+            raise ValueError(_at(as_json.doc, as_json.lineno - 1, as_json.msg)) from None
         raise ValueError(_complaint(error)) from None
     except yaml.reader.ReaderError as error:
         raise ValueError(f"not text at position {error.position}: save it as UTF-8") from None
@@ -121,13 +125,22 @@ def _document(data: bytes) -> Any:
 
 
 def _complaint(error: yaml.MarkedYAMLError) -> str:
-    where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-    if "'\\t'" in (error.problem or ""):
-        return f"{where}YAML takes spaces here, not a tab"
-    if "alias" in (error.context or ""):
-        return f"{where}a value that starts with * needs quotes"
-    began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
-    return f"{where}{error.problem}" + (f" ({error.context}{began})" if error.context else "")
+    mark, problem = error.problem_mark, error.problem or ""
+    assert mark and mark.buffer
+    if "'\\t'" in problem:
+        problem = "YAML takes spaces here, not a tab"
+    elif error.context_mark and error.context_mark.line != mark.line:
+        problem += f" ({error.context} from line {error.context_mark.line + 1})"
+    return _at(mark.buffer.rstrip("\0"), mark.line, problem)
+
+
+def _at(text: str, index: int, problem: str) -> str:
+    lines = [*text.splitlines(), ""]
+    # Text pasted from a page or a chat has these. They look right, and the parser trips later.
+    if odd := next((i + 1 for i, line in enumerate(lines[: index + 1]) if "\xa0" in line), None):
+        problem += f"; line {odd} has a no-break space"
+    line = lines[min(index, len(lines) - 1)].strip()
+    return f"line {index + 1}: {problem}" + (f": {line[:80]!r}" if line else "")
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -149,9 +162,8 @@ def _check_key(key: object) -> None:
 
 
 def _pinned_model(value: object, folder: Path) -> ModelSpec:
-    """An empty one is refused: a template's unset variable must not switch the gate off."""
     if not (isinstance(value, str) and value.strip()):
-        raise ValueError("pinned_model must be a path; to pin no model, leave the key out")
+        raise ValueError(f"pinned_model must be a path, not {value!r}")
     path = folder / os.path.expanduser(value.strip())  # noqa: PTH111 (Path's may raise)
     try:
         return describe(path)

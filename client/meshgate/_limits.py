@@ -37,6 +37,16 @@ KEYS_OR_IDS_IN_ANY_JOB = 4096
 COORDINATOR_MINTED_IDS = 4096
 MODEL_BYTES = 1 << 30
 
+WATCHERS = 4096
+WATCHERS_PER_JOB = 256
+PAGE = 1000
+JOB_FILE_BYTES = 1 << 20
+
+WATCHERS = 4096
+WATCHERS_PER_JOB = 256
+PAGE = 1000
+JOB_FILE_BYTES = 1 << 20
+
 
 def at_most(count: int, limit: int, what: str) -> None:
     if count > limit:

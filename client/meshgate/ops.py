@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from meshgate import _limits as limits
 from meshgate._channel import Endpoint
 from meshgate._errors import InvalidRequestError, NotFoundError, UnavailableError, WaitTimeoutError
-from meshgate._jobspec import JobSpec, read_settings
+from meshgate._jobspec import read_settings
 from meshgate._names import fold_names
 from meshgate._ops_calls import Search, latest
 from meshgate._wire import encode_settings
@@ -132,11 +132,7 @@ class Client:
         if settings.get("pinned_model") is not None:
             pin = describe(settings["pinned_model"])
             request.pinned_model, settings["pinned_model"] = pin.to_bytes(), pin.digest
-        stated = read_settings(settings)
-        if "topology" not in stated:
-            raise InvalidRequestError(f'job "{job}" needs a topology, such as dp=4,tp=2')
-        JobSpec(**stated)
-        request.spec.CopyFrom(encode_settings(stated))
+        request.spec.CopyFrom(encode_settings(read_settings(settings)))
         reply: pb.ApplyJobResponse = self._call("ApplyJob", request)
         return reply
 

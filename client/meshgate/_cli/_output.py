@@ -47,7 +47,7 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
 
 def failure(message: str, exit_code: int) -> click.ClickException:
     error = click.ClickException(printable(message))
-    error.exit_code = exit_code
+    error.exit_code = exit_code  # type: ignore[misc]
     return error
 
 

@@ -6,7 +6,6 @@ the core and acknowledged once it is stored.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -20,18 +19,13 @@ from meshgate_coordinator.core.charter import Charter
 from meshgate_coordinator.core.problems import Kind, RejectedError, rejection
 from meshgate_coordinator.core.records import DrainingRecord
 from meshgate_coordinator.engine import Engine
-from meshgate_coordinator.rpc import encode, ops_ranks, ops_status
+from meshgate_coordinator.rpc import ops_ranks, ops_status
 from meshgate_coordinator.rpc.auth import Role
 from meshgate_coordinator.rpc.ops_members import Census, page_of
 from meshgate_coordinator.rpc.ops_viewer import Viewer, find_job, stored
 from meshgate_coordinator.rpc.services import Context, Stage
 
 T = TypeVar("T")
-
-WATCHERS = 4096
-WATCHERS_PER_JOB = 256
-
-_NO_LONGER_ACTIVE = RejectedError(Kind.UNAVAILABLE, "this coordinator is no longer the active one")
 
 
 class OpsService:
@@ -42,86 +36,91 @@ class OpsService:
         self._watchers = 0
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        async with self._serving(context, Role.VIEWER, None) as engine:
-            caller, jobs = self._stage.caller(context), engine.registry.jobs
-            visible = (name for name in jobs if caller.may(Role.VIEWER, name))
-            names, token = page_of(visible, request.page_size, _token(request.page_token))
-            return pb.ListJobsResponse(
-                jobs=[ops_status.summary(jobs[name]) for name in names],
-                next_page_token=token,
-                now=engine.now(),
-                store_trouble=await stored(engine),
-            )
+        engine = self._enter(context, Role.VIEWER, None)
+        caller, jobs = self._stage.caller(context), engine.registry.jobs
+        visible = (name for name in jobs if caller.may(Role.VIEWER, name))
+        names, token = page_of(visible, request.page_size, _token(request.page_token))
+        return pb.ListJobsResponse(
+            jobs=[ops_status.summary(jobs[name]) for name in names],
+            next_page_token=token,
+            now=engine.now(),
+            store_trouble=await stored(engine),
+        )
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            seen = await self._viewer(engine, request.job).fresh()
-            return pb.GetJobResponse(status=seen.status, now=engine.now())
+        engine = self._enter(context, Role.VIEWER, request.job)
+        seen = await self._viewer(engine, request.job).fresh()
+        return pb.GetJobResponse(status=seen.status, now=engine.now())
 
     async def GetMesh(self, request: pb.GetMeshRequest, context: Context) -> pb.GetMeshResponse:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            seen = await self._viewer(engine, request.job).fresh()
-            return pb.GetMeshResponse(mesh=seen.mesh, status=seen.status, now=engine.now())
+        engine = self._enter(context, Role.VIEWER, request.job)
+        seen = await self._viewer(engine, request.job).fresh()
+        return pb.GetMeshResponse(mesh=seen.mesh, status=seen.status, now=engine.now())
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            caller, viewer = self._stage.caller(context), self._viewer(engine, request.job)
-            _checked(limits.at_most, self._watchers + 1, WATCHERS, "the number of watchers")
-            _checked(limits.at_most, viewer.watchers + 1, WATCHERS_PER_JOB, "the job's watchers")
-            self._watchers, viewer.watchers = self._watchers + 1, viewer.watchers + 1
-            try:
-                status = (await viewer.fresh()).status
-                while True:
-                    caller.require(Role.VIEWER, request.job)
-                    await context.write(pb.WatchJobResponse(status=status, now=engine.now()))
-                    status = (await viewer.after(status.version)).status
-            finally:
-                self._watchers, viewer.watchers = self._watchers - 1, viewer.watchers - 1
+        engine = self._enter(context, Role.VIEWER, request.job)
+        viewer = self._viewer(engine, request.job)
+        for count, limit, whose in (
+            (viewer.watchers, limits.WATCHERS_PER_JOB, f'job "{request.job}"'),
+            (self._watchers, limits.WATCHERS, "the coordinator"),
+        ):
+            if count >= limit:
+                raise RejectedError(
+                    Kind.LIMIT_EXCEEDED, f"{whose} has {limit:,} watchers, the limit"
+                )
+        self._watchers, viewer.watchers = self._watchers + 1, viewer.watchers + 1
+        try:
+            status = (await viewer.fresh()).status
+            while True:
+                await context.write(pb.WatchJobResponse(status=status, now=engine.now()))
+                status = (await viewer.after(status.version)).status
+        finally:
+            self._watchers, viewer.watchers = self._watchers - 1, viewer.watchers - 1
 
     async def ListMembers(
         self, request: pb.ListMembersRequest, context: Context
     ) -> pb.ListMembersResponse:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            _token(request.page_token)
-            _check_names(request.names, "member")
-            _checked(limits.at_most, len(request.labels), limits.LABELS, "the number of labels")
-            _checked(limits.at_most, len(request.states), limits.LIST, "the number of states")
-            if unknown := set(request.states) - set(pb.MemberState.values()[1:]):
-                raise RejectedError(Kind.INVALID_REQUEST, f"{min(unknown)} is no member's state")
-            async with self._viewer(engine, request.job).turn() as job:
-                reply = Census(engine.registry, job).page(request)
-            reply.now = engine.now()
-            reply.store_trouble = await stored(engine)
-            return reply
+        engine = self._enter(context, Role.VIEWER, request.job)
+        _token(request.page_token)
+        _check_names(request.names, "member")
+        _checked(limits.at_most, len(request.labels), limits.LABELS, "the number of labels")
+        _checked(limits.at_most, len(request.states), limits.LIST, "the number of states")
+        if unknown := set(request.states) - set(pb.MemberState.values()[1:]):
+            raise RejectedError(Kind.INVALID_REQUEST, f"{min(unknown)} is no member's state")
+        async with self._viewer(engine, request.job).turn() as job:
+            reply = Census(engine.registry, job).page(request)
+        reply.now = engine.now()
+        reply.store_trouble = await stored(engine)
+        return reply
 
     async def GetRank(self, request: pb.GetRankRequest, context: Context) -> pb.GetRankResponse:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            _check_names(request.axes, "axis")
-            async with self._viewer(engine, request.job).turn() as job:
-                reply = ops_ranks.look_up(job, Census(engine.registry, job), request)
-            reply.store_trouble = await stored(engine)
-            return reply
+        engine = self._enter(context, Role.VIEWER, request.job)
+        _check_names(request.axes, "axis")
+        async with self._viewer(engine, request.job).turn() as job:
+            reply = ops_ranks.look_up(job, Census(engine.registry, job), request)
+        reply.store_trouble = await stored(engine)
+        return reply
 
     async def ListEvents(
         self, request: pb.ListEventsRequest, context: Context
     ) -> pb.ListEventsResponse:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            records = find_job(engine, request.job).history.events
-            wanted = [record for record in records if record.number > request.after]
-            return pb.ListEventsResponse(
-                events=[await ops_status.event(engine.models, record) for record in wanted],
-                store_trouble=await stored(engine),
-            )
+        engine = self._enter(context, Role.VIEWER, request.job)
+        records = find_job(engine, request.job).history.events
+        wanted = [record for record in records if record.number > request.after]
+        return pb.ListEventsResponse(
+            events=[await ops_status.event(engine.models, record) for record in wanted],
+            store_trouble=await stored(engine),
+        )
 
     async def ListGenerations(
         self, request: pb.ListGenerationsRequest, context: Context
     ) -> pb.ListGenerationsResponse:
-        async with self._serving(context, Role.VIEWER, request.job) as engine:
-            records = find_job(engine, request.job).history.generations
-            return pb.ListGenerationsResponse(
-                generations=[await ops_status.past_generation(engine.models, r) for r in records],
-                store_trouble=await stored(engine),
-            )
+        engine = self._enter(context, Role.VIEWER, request.job)
+        records = find_job(engine, request.job).history.generations
+        return pb.ListGenerationsResponse(
+            generations=[await ops_status.past_generation(engine.models, r) for r in records],
+            store_trouble=await stored(engine),
+        )
 
     async def ApplyJob(self, request: pb.ApplyJobRequest, context: Context) -> pb.ApplyJobResponse:
         async with self._changing(context, request.job) as engine:
@@ -175,35 +174,20 @@ class OpsService:
                 engine.registry.delete(request.job, engine.now())
         return pb.DeleteJobResponse()
 
-    @contextlib.asynccontextmanager
-    async def _serving(
-        self, context: Context, role: Role, job: str | None
-    ) -> AsyncIterator[Engine]:
-        """Checks the caller, and turns a rejection or the loss of the engine into a status."""
-        task, engine = asyncio.current_task(), self._stage.engine
-        assert task
-        self._stage.streams.add(task)
-        try:
-            self._stage.caller(context).require(role, job)
-            if job is not None:
-                _checked(limits.checked_name, job, "the job's name")
-            yield self._stage.require_engine()
-        except RejectedError as rejected:
-            await encode.abort(context, rejected.problem)
-        except asyncio.CancelledError:
-            if self._stage.engine is engine:
-                raise
-            await encode.abort(context, _NO_LONGER_ACTIVE.problem)
-        finally:
-            self._stage.streams.discard(task)
+    def _enter(self, context: Context, role: Role, job: str | None) -> Engine:
+        """Every RPC starts here."""
+        self._stage.caller(context).require(role, job)
+        if job is not None:
+            _checked(limits.checked_name, job, "the job's name")
+        return self._stage.require_engine()
 
     @contextlib.asynccontextmanager
     async def _changing(self, context: Context, job: str) -> AsyncIterator[Engine]:
-        async with self._serving(context, Role.ADMIN, job) as engine:
-            if trouble := engine.store_trouble:
-                raise RejectedError(Kind.UNAVAILABLE, trouble)
-            yield engine
-            await _acknowledge(engine)
+        engine = self._enter(context, Role.ADMIN, job)
+        if trouble := engine.store_trouble:
+            raise RejectedError(Kind.UNAVAILABLE, trouble)
+        yield engine
+        await _acknowledge(engine)
 
     def _viewer(self, engine: Engine, name: str) -> Viewer:
         if self._engine is not engine:

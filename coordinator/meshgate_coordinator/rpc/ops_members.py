@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from heapq import nsmallest
+from typing import TypeAlias
 
+from meshgate import _limits as limits
 from meshgate._names import natural_key
 from meshgate.v1 import ops_pb2 as pb
 from meshgate_coordinator.core import door
@@ -14,9 +16,7 @@ from meshgate_coordinator.core.records import DrainingRecord, FailuresRecord
 from meshgate_coordinator.core.registry import Registry
 from meshgate_coordinator.core.roster import Member
 
-State = pb.MemberState.ValueType
-
-PAGE = 1000
+State: TypeAlias = pb.MemberState.ValueType
 
 
 class Census:
@@ -122,7 +122,7 @@ class Census:
 
 def page_of(names: Iterable[str], size: int, token: str) -> tuple[list[str], str]:
     """A token is the last name shown, so a page is not upset by who comes or goes before it."""
-    size, after = min(size or PAGE, PAGE), natural_key(token)
+    size, after = min(size or limits.PAGE, limits.PAGE), natural_key(token)
     keys = nsmallest(size + 1, (key for key in map(natural_key, names) if key > after))
     shown = [name for _, name in keys[:size]]
     return shown, shown[-1] if len(keys) > size else ""

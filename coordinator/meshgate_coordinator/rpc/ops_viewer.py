@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from hashlib import sha256
 
 from meshgate._names import fold_names
@@ -17,9 +17,9 @@ from meshgate_coordinator.core.problems import Kind, RejectedError
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.rpc.ops_status import Snapshot, snapshot
 
-WATCH_INTERVAL = 0.25
-_REST_PER_SECOND_OF_WORK = 2
-_LONGEST_REST = 1.0
+# Rests are multiples of the work before them. A watch goes on for days, so it rests the longer.
+_QUERY_REST, _LONGEST_QUERY_REST = 2, 1.0
+_WATCH_REST, _SHORTEST_WATCH_REST, _LONGEST_WATCH_REST = 15, 0.25, 5.0
 _TROUBLE_POLL = 0.1
 
 
@@ -31,25 +31,27 @@ class Viewer:
         self._name = name
         self.watchers = 0
         self._turn = asyncio.Lock()
-        self._rested_at = 0.0
-        self._next: asyncio.Task[Snapshot] | None = None
+        self._numbering = asyncio.Lock()
+        self._worked_for = self._rested_at = 0.0
+        self._next_look: _Shared | None = None
+        self._next_change: _Shared | None = None
         self._digest = b""
         self._version = 0
-        self._polling: asyncio.Task[Snapshot] | None = None
 
     async def fresh(self) -> Snapshot:
         """Shows all that happened before the call. The result is shared: do not change it."""
-        self._next = self._next or _shared(asyncio.create_task(self._look()))
-        return await asyncio.shield(self._next)
+        if not (self._next_look and self._next_look.is_open):
+            self._next_look = _Shared(self._look())
+        return await self._next_look.result()
 
     async def after(self, version: int) -> Snapshot:
         """Waits for a snapshot with a higher version."""
-        if self._version > version:
+        if self._version > version:  # This watcher has fallen behind the others.
             return await self.fresh()
         while True:
-            if self._polling is None or self._polling.done():
-                self._polling = _shared(asyncio.create_task(self._poll(self._version)))
-            if (seen := await asyncio.shield(self._polling)).status.version > version:
+            if not (self._next_change and self._next_change.is_open):
+                self._next_change = _Shared(self._poll(version))
+            if (seen := await self._next_change.result()).status.version > version:
                 return seen
 
     @contextlib.asynccontextmanager
@@ -62,34 +64,53 @@ class Viewer:
             try:
                 yield find_job(self._engine, self._name)
             finally:
-                rest = _REST_PER_SECOND_OF_WORK * (now() - started)
-                self._rested_at = now() + min(rest, _LONGEST_REST)
+                self._worked_for = now() - started
+                self._rested_at = now() + min(_QUERY_REST * self._worked_for, _LONGEST_QUERY_REST)
 
     async def _look(self) -> Snapshot:
-        this = self._next
-        try:
-            async with self.turn() as job:
-                self._next = None  # Whoever asks from here on needs a later look.
-                seen = await snapshot(self._engine, job)
-        finally:
-            if self._next is this:
-                self._next = None
-        seen.status.store_trouble = await stored(self._engine)
-        digest = sha256(b"".join(part.SerializeToString() for part in seen)).digest()
-        if digest != self._digest:
-            # Taken from the clock, so that versions go on rising after a restart.
-            self._version = max(self._version + 1, int(1000 * self._engine.now()))
-            self._digest = digest
-        seen.status.version = self._version
+        async with self.turn() as job:
+            self._next_look = None  # Whoever asks from here on needs a later look.
+            seen = await snapshot(self._engine, job)
+        async with self._numbering:
+            seen.status.store_trouble = await stored(self._engine)
+            digest = sha256(b"".join(part.SerializeToString() for part in seen)).digest()
+            if digest != self._digest:
+                # Taken from the clock, so that versions go on rising after a restart.
+                self._version = max(self._version + 1, int(1000 * self._engine.now()))
+                self._digest = digest
+            seen.status.version = self._version
         return seen
 
     async def _poll(self, version: int) -> Snapshot:
-        """One task does this for all watchers, so an idle one costs nothing."""
+        """One task does this for all watchers, so one more costs next to nothing."""
         while True:
-            await asyncio.sleep(WATCH_INTERVAL)
-            seen = await self.fresh()
-            if seen.status.version > version or not self.watchers:
+            rest = min(_WATCH_REST * self._worked_for, _LONGEST_WATCH_REST)
+            await asyncio.sleep(max(rest, _SHORTEST_WATCH_REST))
+            if (seen := await self.fresh()).status.version > version:
                 return seen
+
+
+class _Shared:
+    """Work that goes on for as long as anyone waits for it."""
+
+    def __init__(self, work: Coroutine[None, None, Snapshot]) -> None:
+        self._task = asyncio.create_task(work)
+        self._waiters = 0
+        self._is_abandoned = False
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._is_abandoned or self._task.done())
+
+    async def result(self) -> Snapshot:
+        self._waiters += 1
+        try:
+            return await asyncio.shield(self._task)
+        finally:
+            self._waiters -= 1
+            if not self._waiters:
+                self._is_abandoned = True
+                self._task.cancel()
 
 
 def find_job(engine: Engine, name: str) -> Job:
@@ -114,9 +135,3 @@ async def stored(engine: Engine) -> str:
         return ""
     finally:
         commit.cancel()
-
-
-def _shared(task: asyncio.Task[Snapshot]) -> asyncio.Task[Snapshot]:
-    """All who asked may have gone by the time that it fails, and that is no error to log."""
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    return task
