@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -27,7 +26,7 @@ from meshgate_coordinator.monitor import Monitor
 from meshgate_coordinator.rpc.ops import OpsService
 from meshgate_coordinator.rpc.options import KEEPALIVE, server_options
 from meshgate_coordinator.rpc.services import Stage, service, session_service
-from meshgate_coordinator.store import format, open_store
+from meshgate_coordinator.store import format, open_store, shown
 from meshgate_coordinator.store.base import DeposedError, Store, StoreError, StoreUnavailableError
 
 log = logging.getLogger("meshgate.coordinator")
@@ -93,13 +92,13 @@ class Coordinator:
             stack.push_async_callback(server.stop, grace=0.5)
 
             try:
-                store = open_store(settings.store)
+                store = open_store(settings.store, f"{socket.gethostname()} ({self.address})")
                 for chore in (access.follow_files(), self._sample_forever(metrics, store)):
                     stack.callback(asyncio.create_task(chore).cancel)
                 await self._take_turns(store)
             except (StoreError, StoreUnavailableError) as error:
-                message = f"cannot use the store {settings.store}: {error}"
-                raise StartError(_without_passwords(message)) from None
+                message = f"cannot use the store {shown(settings.store)}: {error}"
+                raise StartError(message) from None
 
     async def _take_turns(self, store: Store) -> None:
         try:
@@ -207,7 +206,3 @@ def _listening(address: str) -> Iterator[None]:
     except (OSError, ValueError, RuntimeError) as error:
         why = str(getattr(error, "strerror", None) or error).split(" (while")[0]
         raise StartError(f"cannot listen on {address}: {why}") from None
-
-
-def _without_passwords(text: str) -> str:
-    return re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s]*", "***", text)
