@@ -36,7 +36,7 @@ _LAST_WRITE_SECONDS = 1.0
 _SAMPLE_EVERY = 0.5
 # An event loop that has not turned for this long is stuck, not busy.
 _STUCK_SECONDS = 60.0
-# A store that has found no fault yet may only not have looked.
+# A standby must have been well for this long before an upgrade may rely on it.
 _SETTLE_SECONDS = 3.0
 
 
@@ -92,7 +92,7 @@ class Coordinator:
             stack.push_async_callback(server.stop, grace=0.5)
 
             try:
-                store = open_store(settings.store, f"{socket.gethostname()} ({self.address})")
+                store = open_store(settings.store, self.address)
                 for chore in (access.follow_files(), self._sample_forever(metrics, store)):
                     stack.callback(asyncio.create_task(chore).cancel)
                 await self._take_turns(store)
@@ -111,7 +111,6 @@ class Coordinator:
 
     async def _lead(self, store: Store) -> None:
         saved = format.decode(await store.acquire())
-        await store.write(format.STAMP)
         engine = Engine(store, saved, self._settings.libraries, self._settings.keep_idle_jobs)
         engine.observers = self.observers
         del saved

@@ -35,7 +35,6 @@ class Stage:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
-        self.streams: set[asyncio.Task[Any]] = set()
         self.backlog = Backlog()
         self.on_rejection: Callable[[Kind], None] = lambda kind: None
         self._tokens: Tokens | None = None

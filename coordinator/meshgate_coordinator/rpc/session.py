@@ -29,6 +29,7 @@ _BATCH = 128
 _TURN_SECONDS = 0.01
 # Even an empty message takes memory.
 _HOLDING_BYTES = 256
+_FIRST_WRITE_SECONDS = 10.0
 
 
 class Session:
@@ -56,7 +57,8 @@ class Session:
         self._held_bytes = 0
         self._uploads: dict[m.Link, dict[str, asyncio.Future[bytes]]] = {}
         self._outbox: list[tuple[str, m.Notice]] = []
-        self._writing = False
+        self._writing = self._has_written = False
+        self._first_write: asyncio.Task[Any] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self._is_overdue = False
@@ -79,13 +81,17 @@ class Session:
         finally:
             self._closed = True
             timer.cancel()
-            for task in self._tasks:
+            for task in self._tasks - {self._first_write}:
                 task.cancel()
             for link in self._links.values():
                 self._registry.closed(link, self._engine.now())
             self._caller.hello_bytes -= self._all_hello_bytes
             self._outbox.clear()
             self._engine.poke()
+            if first_write := self._first_write:
+                # It carries the headers. Until it is done, gRPC would add them to the status too.
+                await asyncio.wait([first_write], timeout=_FIRST_WRITE_SECONDS)
+                first_write.cancel()
 
     def deliver(self, incarnation: str, notice: m.Notice) -> None:
         self._backlog.messages = 0
@@ -254,11 +260,14 @@ class Session:
                 if not isinstance(notice, m.Placement | m.Admission):
                     notice = await encode.spelled_out(notice, self._engine.models)
                 encode.notice(response.messages.add(incarnation=incarnation), notice)
+            if not self._has_written:
+                self._has_written, self._first_write = True, asyncio.current_task()
             # If the stream has broken, `run` is about to find out.
             with contextlib.suppress(
                 grpc.aio.BaseError, grpc.aio.AbortError, asyncio.InvalidStateError
             ):
                 await self._context.write(response)
+            self._first_write = None
         self._writing = False
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
