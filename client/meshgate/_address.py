@@ -93,6 +93,15 @@ def interface_of(host: str) -> str | None:
     return None
 
 
+def listen_on(host: str) -> socket.socket:
+    """A free port, on that address alone if it is this machine's own. Behind NAT it is not."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    except OSError:
+        return socket.create_server(("", 0), family=family, backlog=socket.SOMAXCONN)
+
+
 class PortReservation:
     """A free port for a server that another process will open, perhaps minutes later.
 

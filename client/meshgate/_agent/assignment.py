@@ -19,6 +19,7 @@ from meshgate._names import counted, fold_numbers
 log = logging.getLogger("meshgate")
 
 JSON_VERSION = 1
+_PADDLE_ENDPOINTS = 4096  # Linux starts no process with a variable of more than 128 KiB.
 
 # The agent's settings and credentials are not its ranks'. Nor is what an outer launcher has set,
 # which in a gated job would be a way round the gate.
@@ -168,8 +169,16 @@ class Assignment:
         }
         if self.master:
             variables["PADDLE_MASTER"] = self.master
-            variables["PADDLE_CURRENT_ENDPOINT"] = f"{self.host}:{6170 + rank - ranks[0]}"
+            variables["PADDLE_CURRENT_ENDPOINT"] = _paddle_endpoint(rank, len(ranks))
+            if world <= _PADDLE_ENDPOINTS:
+                endpoints = (_paddle_endpoint(other, len(ranks)) for other in range(world))
+                variables["PADDLE_TRAINER_ENDPOINTS"] = ",".join(endpoints)
         return variables
+
+
+def _paddle_endpoint(rank: int, per_node: int) -> str:
+    """Paddle counts trainers and nodes by these. In dynamic mode it dials only PADDLE_MASTER."""
+    return f"node-{rank // per_node}.invalid:{6170 + rank % per_node}"
 
 
 def _suffixes(axes: tuple[str, ...]) -> dict[str, str]:

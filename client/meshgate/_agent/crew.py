@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from meshgate._agent.assignment import Assignment, inheritable
+from meshgate._agent.node import NOTICE_SECONDS
 from meshgate._agent.processes import Guard, RankProcess
 from meshgate.v1 import coordinator_pb2 as pb
 
 log = logging.getLogger("meshgate")
 
-# A rank that has joined learns why its generation ended, and gets this long to say so and exit.
-_NOTICE_SECONDS = 2.0
 _CANNOT_EXECUTE = 126
 
 
@@ -115,10 +114,10 @@ class Crew:
         self._is_stopping = True
         for rank, process in self._processes.items():
             if rank in self.joined:
-                self.later(_NOTICE_SECONDS, partial(process.signal, signal.SIGTERM))
+                self.later(NOTICE_SECONDS, partial(process.signal, signal.SIGTERM))
             else:
                 process.signal(signal.SIGTERM)
-        self.later(self._stop_timeout + _NOTICE_SECONDS * bool(self.joined), self._kill)
+        self.later(self._stop_timeout + NOTICE_SECONDS * bool(self.joined), self._kill)
 
     def _kill(self) -> None:
         log.warning("meshgate: killing the ranks that did not stop in %g s", self._stop_timeout)

@@ -18,6 +18,9 @@ from meshgate._membership import View
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import errors_pb2
 
+# A rank that has joined learns why its generation ended, and gets this long to say so and exit.
+NOTICE_SECONDS = 2.0
+
 _MASTER_KEY = "meshgate/master"
 _REPORT_PATIENCE = 10.0
 _PLANNED = ("resized", "drained", "evicted")

@@ -76,6 +76,7 @@ class Relay:
         self._any_job = any_job
         self._node: Node | None = None
         self._view: View | None = None
+        self._dismissal: kinds.Error | None = None
         self._ids_wanted: dict[bytes, pb.IdWanted] = {}
 
     @contextlib.contextmanager
@@ -95,6 +96,11 @@ class Relay:
             for key, wanted in self._ids_wanted.items()
             if view and wanted.generation >= view.generation
         }
+        self.update()
+
+    def shut(self, why: kinds.Error) -> None:
+        """Turns away every rank, now and later."""
+        self._dismissal = why
         self.update()
 
     def receive(self, message: pb.MemberMessage, deliver: Send) -> None:
@@ -137,8 +143,8 @@ class Relay:
         self.update()
 
     def _update(self, rank: LocalRank) -> None:
-        if self._node and self._node.state.dismissal:
-            return self._dismiss(rank, self._node.state.dismissal)
+        if dismissal := self._node.state.dismissal if self._node else self._dismissal:
+            return self._dismiss(rank, dismissal)
         if not rank.view:
             self._seat(rank)
         if not (view := rank.view):

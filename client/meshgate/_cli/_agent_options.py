@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -83,6 +84,13 @@ def agent_options(command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return connection_options(command)
+
+
+def stated(settings: Mapping[str, Any], name: str) -> Any:
+    """A setting's flag, or else its variable, or else None."""
+    if settings[name] is not None:
+        return settings[name]
+    return os.environ.get(f"MESHGATE_{name.upper()}", "").strip() or None
 
 
 def joining_of(settings: Mapping[str, Any]) -> Joining:

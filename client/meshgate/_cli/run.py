@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import re
 import shutil
 import sys
@@ -18,6 +17,7 @@ from meshgate._cli._agent_options import (
     joining_of,
     log_to_stderr,
     own_option,
+    stated,
 )
 from meshgate._errors import InvalidRequestError
 from meshgate._jobspec import read_settings
@@ -43,7 +43,7 @@ def run(
     With no coordinator, it starts a private one, and this node is the whole job.
     """
     _check_command(command[0])
-    is_private = _stated(settings, "coordinator") is None
+    is_private = stated(settings, "coordinator") is None
     joining = _joining_alone(settings) if is_private else joining_of(settings)
     log_to_stderr()
     launch = Launch(command, max_restarts, stop_timeout, prefix_output, is_private)
@@ -64,16 +64,10 @@ def _check_command(program: str) -> None:
     raise error
 
 
-def _stated(settings: dict[str, Any], name: str) -> Any:
-    if settings[name] is not None:
-        return settings[name]
-    return os.environ.get(f"MESHGATE_{name.upper()}", "").strip() or None
-
-
 def _joining_alone(settings: dict[str, Any]) -> Joining:
     """The node is the whole job, so its size and the topology follow from each other."""
     try:
-        sizes = read_settings({n: _stated(settings, n) for n in ("topology", "nproc_per_node")})
+        sizes = read_settings({n: stated(settings, n) for n in ("topology", "nproc_per_node")})
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(str(error)) from None
     world = sizes["topology"].world_size if "topology" in sizes else sizes.get("nproc_per_node", 1)
@@ -89,5 +83,5 @@ def _joining_alone(settings: dict[str, Any]) -> Joining:
         "nproc_per_node": size,
         "max_failures": 0,
     }
-    unstated = {name: v for name, v in defaults.items() if _stated(settings, name) is None}
+    unstated = {name: v for name, v in defaults.items() if stated(settings, name) is None}
     return joining_of(settings | unstated)
