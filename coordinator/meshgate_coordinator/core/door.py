@@ -71,10 +71,6 @@ def fenced(job: str, name: str) -> Problem:
     )
 
 
-def set_aside(job: Job, name: str) -> Problem | None:
-    return job.set_aside(name)
-
-
 def _charter_with(job: Job, stated: Stated, name: str) -> Charter:
     charter = job.charter
     if job.idle_since is not None:

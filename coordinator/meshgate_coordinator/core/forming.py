@@ -37,7 +37,7 @@ def hold_up(job: Job) -> HoldUp | None:
     now, count = job.context.now, len(job.roster.candidates)
     if count < job.grid.fewest_seats:
         return HoldUp.TOO_FEW
-    if job.roster.awaited and now < job.head_start_ends:
+    if job.roster.awaited and job.head_start_ends is not None:
         return HoldUp.SURVIVORS
     is_enough = job.grid.seats_for(count) >= (job.seats_to_regain or job.grid.most_seats)
     since = now if job.could_form_since is None else job.could_form_since

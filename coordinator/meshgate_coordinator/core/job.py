@@ -48,7 +48,7 @@ class Job:
         """None while the job has members, or may have some that have yet to reconnect."""
         self.reconnects_end: float | None = None
         """After a restart: until when the job may have members that the store does not list."""
-        self.head_start_ends = 0.0
+        self.head_start_ends: float | None = None
         self.could_form_since: float | None = None
         """Since when there have been members enough to form or, if it is running, to grow."""
         self.seats_to_regain = 0

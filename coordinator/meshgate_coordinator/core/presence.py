@@ -45,6 +45,8 @@ def tick(job: Job) -> None:
             _lose(job, member)
     if job.reconnects_end is not None and job.reconnects_end <= now:
         job.reconnects_end = None
+    if job.head_start_ends is not None and job.head_start_ends <= now:
+        job.head_start_ends = None
     if timeout and job.running and (stuck := job.running.progress.stuck(timeout)):
         ranks, why = stuck
         job.end(Cause.STUCK, why, job.running.mesh.holder(ranks[0]).name if ranks else "")
@@ -53,7 +55,7 @@ def tick(job: Job) -> None:
 def needs_ticks(job: Job) -> bool:
     if job.roster.away or job.reconnects_end is not None or job.could_form_since is not None:
         return True
-    return bool(job.running and job.spec.stall_timeout)
+    return bool(job.spec.stall_timeout) if job.running else job.head_start_ends is not None
 
 
 def forgive(job: Job) -> None:
@@ -65,6 +67,8 @@ def forgive(job: Job) -> None:
         job.reconnects_end = max(job.reconnects_end, now + spec.grace)
     if job.running:
         job.running.progress.forgive()
+    elif job.head_start_ends is not None:
+        job.head_start_ends = max(job.head_start_ends, now + min(spec.grace, spec.head_start))
 
 
 def forgotten(hello: Hello) -> Problem:

@@ -1,0 +1,200 @@
+"""A worker or an agent: the real Membership, a script for each rank, and a flaky connection."""
+
+from meshgate._membership import Listener, Membership
+from meshgate.v1 import coordinator_pb2 as pb
+from tests.core.driver import JOB, digest, kind_of
+from tests.simulation.world import said
+
+ADDRESS = "address"
+
+
+class Member(Listener):
+    def __init__(self, schedule, name, model):
+        self.schedule, self.world, self.plan = schedule, schedule.world, schedule.plan
+        self.coordinator, self.checker = schedule.coordinator, schedule.checker
+        self.name, self.model = name, model
+        self.is_alive = True
+        self.stream = None
+        self.view = None
+        self.training = 0
+        """How many of its ranks have come through their script in this view."""
+        self.answered = []
+        self._ended = None
+        self._is_flushing = False
+        self._label = f"{name}#{next(self.world.serial)}"
+
+        hello = pb.Hello(job=JOB, name=name, spec=self.plan.spec, agent=self.plan.per_member > 1)
+        hello.labels["rack"] = self.world.random.choice("ab")
+        hello.model = digest(model) if self.plan.gate == "join" else ""
+        hello.admit_later = self.plan.gate in ("part", "whole")
+        self.state = Membership(hello, self._new_incarnation, lambda: self.world.now)
+        self.state.listener = self
+        self.world.note(self, "starts with model", model)
+        self.connect()
+
+    def __str__(self):
+        return self._label
+
+    @property
+    def is_training(self):
+        is_current = self.is_alive and self.view and not self.view.end
+        return bool(is_current) and self.training == len(self.view.ranks)
+
+    def model_of(self, rank, topology):
+        stage = topology.coordinates(rank).get("pp", 0) if self.plan.gate == "part" else ""
+        return f"{self.model}{stage}" if self.plan.gate else ""
+
+    def _new_incarnation(self):
+        incarnation = f"{self.world.random.getrandbits(48):012x}"
+        self.checker.born(incarnation)
+        return incarnation
+
+    # The connection.
+
+    def connect(self):
+        if self.is_alive and not self.stream:
+            self.stream = self.coordinator.accept(self)
+            if self.stream:
+                self.state.connected()
+            else:
+                self.world.after(self.world.random.uniform(0.5, 2), self.connect)
+
+    def stream_broke(self, stream, back_in=0.2):
+        if stream is self.stream:
+            self.stream = None
+            self.state.disconnected()
+            self.world.after(back_in, self.connect)
+
+    def drop(self, back_in, noticed_in):
+        """Replies under way are lost. What it has said may yet arrive, even after the next."""
+        if stream := self.stream:
+            self.world.note(self, f"loses its stream for {back_in} s, noticed in {noticed_in} s")
+            stream.up.is_cut = self.world.chance(0.5)
+            self.stream_broke(stream, back_in)
+            self.world.after(noticed_in, self.coordinator.close, stream)
+
+    def die(self, noticed_in=0.01):
+        if self.is_alive:
+            self.world.note(self, "exits")
+            self.is_alive = False
+            self.drop(0, noticed_in)
+            self.schedule.exited(self)
+
+    def has_output(self):
+        if not self._is_flushing:
+            self._is_flushing = True
+            self.world.after(0, self._flush)
+
+    def _flush(self):
+        self._is_flushing = False
+        if (messages := self.state.take_outbox()) and self.stream:
+            self.stream.up.carry(self.coordinator.receive, self.stream, messages)
+
+    def receive(self, stream, messages):
+        for message in messages:
+            if stream is self.stream:
+                self.world.note(self, "<-", message)
+                if message.HasField("dismissal") and message.incarnation == self.state.incarnation:
+                    self.schedule.last_words.append(self._last_words())
+                self.checker.heard(self, message)
+                self.state.receive(message)
+
+    def repeat_an_old_call(self):
+        if self.stream and self.answered:
+            incarnation, call = self.world.random.choice(self.answered)
+            self.stream.up.carry(
+                self.coordinator.receive, self.stream, [said(incarnation, call=call)]
+            )
+
+    def _last_words(self):
+        """The most harmful things that this incarnation could still say."""
+        incarnation, hello = self.state.incarnation, self.state.hello
+        rank = self.view.ranks[0] if self.view else 0
+        calls = [
+            pb.Call(id=1 << 40, generation=hello.generation + ahead, rank=rank, fail=pb.Failure())
+            for ahead in (0, 1)
+        ]
+        return [said(incarnation, hello=hello), *(said(incarnation, call=call) for call in calls)]
+
+    # The work.
+
+    def changed(self):
+        state = self.state
+        if state.dismissal:
+            return self.world.after(0, self.die)
+        if state.view is not self.view:
+            self.view, self.training = state.view, 0
+            for rank in self.view.ranks:
+                self.world.after(0, self._step, self.view, rank, self._script(self.view, rank))
+        if self.view and self.view.end and self._ended is not self.view:
+            self._ended = self.view
+            self.world.after(self.schedule.time_to_rejoin(), self.rejoin, self.view)
+        return None
+
+    def library_wanted(self, id_kind):
+        self.state.report_library("2.30.4")
+
+    def id_wanted(self, wanted):
+        """Mints anew each time that it is asked, which the real worker does not even do."""
+        publish = pb.PublishId(communicator=wanted.communicator, ids={"ids": [self.world.mint()]})
+        self.call(pb.Call(generation=wanted.generation, rank=wanted.rank, publish_id=publish))
+
+    def rejoin(self, view):
+        if self.is_alive and view is self.state.view:
+            self.state.rejoin()
+
+    def fail(self):
+        if view := self.view:
+            failure = pb.Failure(exit_code=1)
+            self.call(pb.Call(generation=view.generation, rank=view.ranks[-1], fail=failure))
+
+    def finish(self, view):
+        if self.is_alive and view and view is self.view and not view.end:
+            self.call(pb.Call(generation=view.generation, leave=pb.Leave()))
+
+    def call(self, call, then=lambda reply: None):
+        incarnation, view = self.state.incarnation, self.view
+
+        def replied(reply):
+            if not reply.HasField("error"):
+                self.answered.append((incarnation, call))
+                self.checker.answered(self, view, call, reply)
+            then(reply)
+
+        self.state.call(call, replied)
+
+    def _step(self, view, rank, script, reply=None):
+        if not self.is_alive or view is not self.view or view.end:
+            return
+        if reply and reply.HasField("error"):
+            if kind_of(reply.error) not in ("generation_ended", "finished", "id_library"):
+                raise AssertionError(f"{self} did not expect {reply.error}")
+            if kind_of(reply.error) != "generation_ended":
+                self.fail()
+        elif call := next(script, None):
+            call.generation, call.rank = view.generation, rank
+            self.call(call, lambda reply: self._step(view, rank, script, reply))
+        else:
+            self.training += 1
+
+    def _script(self, view, rank):
+        plan, version = self.plan, self.state.hello.id_version or "2.30.4"
+        group = pb.Communicator(axes=[plan.axis_of_interest], name="grads")
+        if self.state.hello.admit_later:
+            if self.model != "good":  # It tries its luck before the check.
+                for body in ({"get_id": group}, {"get_value": pb.GetValue(key=ADDRESS)}):
+                    self.call(pb.Call(generation=view.generation, rank=rank, **body))
+                yield pb.Call(explain=pb.Explain())
+            model = digest(self.model_of(rank, view.topology))
+            yield pb.Call(
+                admit=pb.Admit(model=model, whole=plan.gate == "whole", id_version=version)
+            )
+        if rank == 0:
+            address = f"{self.state.incarnation}:{view.generation}".encode()
+            yield pb.Call(set_value=pb.SetValue(key=ADDRESS, value=address))
+        else:
+            yield pb.Call(get_value=pb.GetValue(key=ADDRESS, setter=0))
+        yield pb.Call(get_id=group)
+        yield pb.Call(barrier=pb.Barrier(name="up"))
+        if plan.settings["id_kind"] != "random":
+            yield pb.Call(confirm_id=group)

@@ -1,0 +1,6 @@
+.PHONY: test-simulation
+
+SCHEDULES ?= 2000
+
+test-simulation: $(VENV)/.ready
+	$(BIN)/python -m tests.simulation --schedules $(SCHEDULES)
