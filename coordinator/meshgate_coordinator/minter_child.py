@@ -4,10 +4,11 @@ It says "ok VERSION", then "ok ID" for each line that it hears, until the socket
 library fails, it says "error WHY" and exits. If the library hangs, SIGALRM ends it.
 """
 
-import importlib.util
 import os
 import signal
 import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 
 
 def main(calls_file: str, id_kind: str, library_path: str, patience: str) -> None:
@@ -15,9 +16,7 @@ def main(calls_file: str, id_kind: str, library_path: str, patience: str) -> Non
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # This is meshgate._id_calls. Importing it by name would load gRPC, and take ten times as long.
-    spec = importlib.util.spec_from_file_location("id_calls", calls_file)
-    assert spec and spec.loader
-    spec.loader.exec_module(calls := importlib.util.module_from_spec(spec))
+    SourceFileLoader("id_calls", calls_file).exec_module(calls := ModuleType("id_calls"))
 
     def say(word: str, text: str) -> None:
         signal.alarm(0)

@@ -12,8 +12,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from meshgate import _id_calls
 from meshgate._id_libraries import find_library
@@ -23,6 +23,8 @@ from meshgate_coordinator.core.problems import Kind, RejectedError
 
 if TYPE_CHECKING:
     from meshgate_coordinator.engine import Engine
+
+T = TypeVar("T")
 
 MOST_CHILDREN = 256
 PATIENCE = 30
@@ -49,23 +51,23 @@ class _Child:
 
     async def version(self) -> str:
         """The first thing that it says."""
-        return await self._hear(2 * PATIENCE)
+        return await _in_time(self._hear())
 
-    async def mint(self) -> bytes:
-        self._writer.write(b"\n")
-        return bytes.fromhex(await self._hear(2 * PATIENCE))
+    async def mint(self, count: int) -> list[bytes]:
+        async def answers() -> list[bytes]:
+            return [bytes.fromhex(await self._hear()) for _ in range(count)]
+
+        self._writer.write(b"\n" * count)
+        return await _in_time(answers())
 
     async def watch(self) -> NoReturn:
         """For while it has nothing to answer."""
         while True:
-            await self._hear(None)
+            await self._hear()
 
-    async def _hear(self, timeout: float | None) -> str:
-        hung = _MinterError(f"the coordinator's minter hung for {PATIENCE} s")
+    async def _hear(self) -> str:
         try:
-            line = await asyncio.wait_for(self._reader.readline(), timeout)
-        except asyncio.TimeoutError:  # It is too stuck even for its own alarm.
-            raise hung from None
+            line = await self._reader.readline()
         except (OSError, ValueError):
             line = b""
         if line.endswith(b"\n"):
@@ -74,7 +76,7 @@ class _Child:
                 return text
             raise _MinterError(f"the coordinator's minter failed: {text}")
         if (code := await _end(self._process)) == -signal.SIGALRM:
-            raise hung
+            raise _hung()
         how = f"was killed by {_SIGNALS[code]}" if code in _SIGNALS else f"exited with code {code}"
         raise _MinterError(f"the coordinator's minter {how}")
 
@@ -143,9 +145,11 @@ class Minters:
             async with self._child(id_kind) as child:
                 self._check_version(job, id_kind, await child.version())
                 while (job, generation) in self._running:
-                    order = await _next_order(orders, child)
-                    id = await child.mint()
-                    engine.registry.minted(job, generation, order.communicator, id, engine.now())
+                    # A job's groups ask all at once, just when the event loop is at its busiest.
+                    wanted = [(await _next_order(orders, child)).communicator]
+                    wanted += [orders.get_nowait().communicator for _ in range(orders.qsize())]
+                    for communicator, id in zip(wanted, await child.mint(len(wanted)), strict=True):
+                        engine.registry.minted(job, generation, communicator, id, engine.now())
                     engine.poke()
         except _MinterError as error:
             self._lose(job, generation, str(error))
@@ -202,6 +206,17 @@ async def _next_order(orders: asyncio.Queue[Mint], child: _Child) -> Mint:
     if isinstance(end, _MinterError):
         raise end
     return order.result()
+
+
+async def _in_time(answer: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(answer, 2 * PATIENCE)
+    except asyncio.TimeoutError:  # It is too stuck even for its own alarm.
+        raise _hung() from None
+
+
+def _hung() -> _MinterError:
+    return _MinterError(f"the coordinator's minter hung for {PATIENCE} s")
 
 
 async def _end(process: subprocess.Popen[bytes]) -> int:
