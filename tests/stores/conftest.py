@@ -1,3 +1,4 @@
+import re
 import secrets
 import shutil
 
@@ -50,7 +51,7 @@ def start_replicas():
         replicas.close()
     for replicas in started:
         print(replicas.output[-20_000:])
-        assert "Traceback" not in replicas.output
+        assert not re.findall(r".*\nTraceback(?s:.{,2000})", replicas.output)
 
 
 @pytest.fixture

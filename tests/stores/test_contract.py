@@ -41,10 +41,8 @@ async def test_a_new_store_is_empty_and_untroubled(url, opened):
     assert await store.acquire() == {}
     await store.write({})
     assert store.trouble() is None
-    assert not (await asyncio.wait([ended := asyncio.create_task(store.deposed())], timeout=0.01))[
-        0
-    ]
-    ended.cancel()
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(store.deposed(), 0.01)
 
 
 async def test_puts_overwrites_and_deletes_are_kept(after):

@@ -55,8 +55,12 @@ class SqliteStore:
         except sqlite3.Error as error:
             if "locked" in str(error):
                 raise StoreError("another coordinator is using it") from None
-            advice = "" if "readonly" in str(error) else "; restore a backup, or name another file"
-            raise StoreError(f"{error}{advice}") from None
+            advice = "restore a backup, or name another file"
+            if "readonly" in str(error) or "unable to open" in str(error):
+                advice = "the file and its folder must be writable"
+            elif "disk is full" in str(error) or "I/O error" in str(error):
+                advice = "check the disk and its free space"
+            raise StoreError(f"{error}; {advice}") from None
 
     async def write(self, changes: Mapping[str, bytes | None]) -> None:
         try:

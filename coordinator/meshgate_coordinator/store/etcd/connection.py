@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import ssl
 import threading
 from pathlib import Path
@@ -35,7 +36,7 @@ _ADVICE = {
     "no leader": "etcd has no quorum, or this member is cut off",
     "space exceeded": "compact and defragment etcd, then run `etcdctl alarm disarm`",
     "user name is empty": "add ?user=NAME&password_file=PATH to the store's URL",
-    "permission denied": "the user needs readwrite on the prefix",
+    "permission denied": "give ?user=NAME&password_file=PATH with readwrite on the prefix",
     "not enabled": "take user and password_file out of the store's URL",
     "too many operations": "etcd's --max-txn-ops must be at least its default, 128",
     "too large": "etcd's --max-request-bytes must be at least its default, 1.5 MiB",
@@ -171,13 +172,13 @@ def _explain(error: grpc.RpcError) -> str:
     text = (error.details() or error.code().name).removeprefix("etcdserver: ")
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return "this is not etcd's client port"
+    # gRPC's text is a chain of wrappers with the cause at its end.
+    cause = text.rpartition(": ")[2]
+    if re.search("ssl|tls|tsi_|handshake|peer name|verif", text, re.IGNORECASE):
+        return f"TLS failed; check ca, cert, key and the host's name ({cause})"
+    if re.search("socket closed|reset by peer|broken pipe|end of tcp", text, re.IGNORECASE):
+        return f"{cause} (if etcd is up and uses TLS, check ca, cert and key)"
     if "failed to connect" in text:
-        if any(word in text.lower() for word in ("ssl", "tls", "handshake", "peer name", "verif")):
-            return (
-                f"TLS failed; check ca, cert, key and the host's name ({text.rpartition(': ')[2]})"
-            )
-        text = text.rpartition(": ")[2]
-        if "closed" in text.lower() or "reset" in text.lower():
-            return f"{text} (if etcd uses TLS, check ca, cert and key)"
+        return cause
     advice = next((advice for sign, advice in _ADVICE.items() if sign in text), None)
     return f"{text} ({advice})" if advice else text

@@ -39,7 +39,7 @@ class Location:
         """`text` is what follows `etcd:`."""
         place, _, query = text.strip().partition("?")
         options = _options(query)
-        if "@" in place or "password" in options:
+        if re.match(r"[^=]*@", text) or "password" in options:
             raise StoreError(
                 "a password in a URL shows in process lists; write ?user=NAME&password_file=PATH"
             )
