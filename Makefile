@@ -21,6 +21,7 @@ stubs: $(STUB_TOOLS)/.ready
 		--python_out=client --grpc_python_out=client --mypy_out=quiet:client \
 		protos/meshgate/v1/*.proto
 
+# Slower suites bring their own targets.
 include $(wildcard tests/*/*.mk)
 
 $(VENV)/.ready: pyproject.toml

@@ -17,6 +17,26 @@ LOOPBACK = socket.if_indextoname(1)
 os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="unless it is for want of a GPU")
+
+
+def _fail_if_skipped(config, report):
+    if report.skipped and config.getoption("--fail-on-skip") and "GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"no skips allowed: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped(item.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped(collector.config, (yield))
+
+
 @pytest.fixture(scope="session")
 def coordinator(tmp_path_factory):
     """Shared by all tests: use it with `job`, and do not stop it."""

@@ -99,10 +99,10 @@ class Process:
     def signal(self, number):
         self.popen.send_signal(number)
 
-    def wait(self):
+    def wait(self, patience=PATIENCE):
         """The exit code, once all output is in."""
         try:
-            code = self.popen.wait(PATIENCE)
+            code = self.popen.wait(patience)
             self._reading.result(PATIENCE)
         except (subprocess.TimeoutExpired, TimeoutError):
             raise AssertionError(f"the process did not end:\n{self.output}") from None

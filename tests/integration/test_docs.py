@@ -1,0 +1,51 @@
+"""The manual's examples run, and its tables and links match the code."""
+
+import re
+
+import pytest
+
+import meshgate
+from meshgate._jobspec import SETTING_NAMES
+from tests.harness import ROOT, cli, in_thread, python, results, toy_model
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("example", examples("docs/workers.md"), ids=lambda text: text[-30:])
+def test_the_worker_examples_run_on_four_ranks(example, coordinator, job):
+    names = {"meshgate": meshgate, "coordinator": coordinator.address, "job": job}
+    names |= {"model": toy_model(), "build_stage": lambda stage: toy_model(layers=1 + stage)}
+
+    assert results(in_thread(exec, example, dict(names)) for _ in range(4)) == [None] * 4
+
+
+def test_the_readmes_worker_runs_on_four_ranks(start_coordinator, spawn):
+    example = examples("README.md")[0].replace("10.0.0.5:29600", start_coordinator().address)
+    given = "import torch; model = torch.nn.Linear(2, 2); train = lambda _, mesh: print(mesh.shape)"
+
+    for worker in [spawn(python(f"{given}\n{example}")) for _ in range(4)]:
+        assert (worker.wait(), "(2, 2)" in worker.output) == (0, True), worker.output
+
+
+def test_every_setting_error_and_flag_is_in_the_manual():
+    jobs, workers = ((ROOT / "docs" / page).read_text() for page in ("jobs.md", "workers.md"))
+    manual = "".join(page.read_text() for page in PAGES)
+    flags = re.findall(r"(?m)^  (--[a-z-]+)", cli("--help", program="meshgate-coordinator").stdout)
+
+    assert [name for name in SETTING_NAMES if f"| `{name}` |" not in jobs] == []
+    assert [n for n in meshgate.__all__ if n.endswith("Error") and n not in workers] == []
+    assert {flag for flag in flags if flag not in manual} <= {"--help", "--version"} < set(flags)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
