@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from meshgate import _id_calls
+from meshgate import _limits as limits
 from meshgate._id_libraries import find_library
 from meshgate_coordinator import minter_child
 from meshgate_coordinator.core.effects import Mint, StopMinter
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MOST_CHILDREN = 256
+MOST_CHILDREN = limits.MINTERS
 PATIENCE = 30
 _RETRY_PROBE_AFTER = 5.0
 _SIGNALS = {-number.value: number.name for number in signal.Signals}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -43,7 +43,7 @@ class Caller:
 
     def may(self, role: Role, job: str | None = None) -> bool:
         """With no job: whether it has the role at all, as a listing needs."""
-        return self.role in (role, Role.ADMIN) and (job is None or _matches(job, self.jobs))
+        return self.role in (role, Role.ADMIN) and (job is None or _covers(self.jobs, job))
 
     def require(self, role: Role, job: str | None = None) -> None:
         """Raises RejectedError. Call it before looking the job up, lest it tell which exist."""
@@ -62,6 +62,11 @@ ANYONE = Caller("anyone", Role.ADMIN, ("*",))
 """Every caller of a coordinator that has no tokens file."""
 
 
-def _matches(job: str, patterns: Iterable[str]) -> bool:
+def _covers(patterns: tuple[str, ...], job: str) -> bool:
     # Too long a name is refused as such later on. Cutting it here bounds the work.
-    return any(fnmatchcase(job[: limits.NAME + 1], pattern) for pattern in patterns)
+    return _matches(patterns, job[: limits.NAME + 1])
+
+
+@functools.lru_cache(maxsize=limits.JOBS)
+def _matches(patterns: tuple[str, ...], job: str) -> bool:
+    return any(fnmatchcase(job, pattern) for pattern in patterns)
