@@ -28,6 +28,8 @@ log = logging.getLogger("meshgate")
 REPORT_EVERY = 3.0
 # In a very large job, reports thin out so that all of them together cost the coordinator little.
 _REPORT_SECONDS_PER_MEMBER = 0.004
+_RETRY_SECONDS_PER_MEMBER = 0.001
+_FAILOVER_SECONDS = 10.0
 _EXPLAIN_PATIENCE = 1.0
 _FINISH_PATIENCE = 10.0
 _LEAVE_PATIENCE = 2.0
@@ -161,9 +163,12 @@ class Member(Listener):
             )
 
     def _report_interval(self) -> float:
+        return max(REPORT_EVERY, _REPORT_SECONDS_PER_MEMBER * self._members_in_job())
+
+    def _members_in_job(self) -> float:
         spec = self.state.hello.spec
         ranks = self.state.view.topology.world_size if self.state.view else spec.topology.world_size
-        return max(REPORT_EVERY, _REPORT_SECONDS_PER_MEMBER * ranks / (spec.nproc_per_node or 1))
+        return ranks / (spec.nproc_per_node or 1)
 
     async def _explain(self, call_id: int, unless: asyncio.Future[Any]) -> tuple[str, list[str]]:
         if not self._trouble:
@@ -181,7 +186,7 @@ class Member(Listener):
         return "; ".join((self._trouble or {}).values()) or silent, []
 
     async def _stay_connected(self) -> None:
-        addresses, backoff = self.endpoint.addresses, FIRST_BACKOFF
+        addresses, backoff, hurry_until = self.endpoint.addresses, FIRST_BACKOFF, 0.0
         for attempt, self.address in enumerate(itertools.cycle(addresses), 1):
             started = time.monotonic()
             try:
@@ -191,6 +196,8 @@ class Member(Listener):
                 problem = await self.endpoint.aio_failure(error, self.address)
             except errors.MeshgateError as error:
                 problem = error
+            if self._trouble is None and time.monotonic() - started > LONGEST_BACKOFF:
+                hurry_until = time.monotonic() + _FAILOVER_SECONDS
             self._trouble = {**(self._trouble or {}), self.address: str(problem)}
             # Whatever is wrong with the coordinator, running training goes on.
             if self.state.is_waiting and not isinstance(problem, errors.UnavailableError):
@@ -198,8 +205,10 @@ class Member(Listener):
                 self.state.give_up(kind, str(problem))  # type: ignore[arg-type]
             if self.state.dismissal:
                 return
-            if time.monotonic() - started > 2 * LONGEST_BACKOFF:
-                backoff = FIRST_BACKOFF
+            if time.monotonic() < hurry_until:
+                # Behind one address, each try reaches the new active coordinator only by chance.
+                brisk = _RETRY_SECONDS_PER_MEMBER * self._members_in_job()
+                backoff = min(backoff, max(FIRST_BACKOFF, brisk))
             if attempt % len(addresses) == 0:
                 await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 backoff = min(2 * backoff, LONGEST_BACKOFF)

@@ -120,6 +120,8 @@ class Models:
             future = asyncio.get_running_loop().run_in_executor(self._threads, work)
             self._working[key] = future
             future.add_done_callback(lambda _: self._working.pop(key))
+            # Its callers may all have gone, and asyncio would log an exception that nobody took.
+            future.add_done_callback(lambda done: done.cancelled() or done.exception())
         result: T = await asyncio.shield(future)
         return result
 
