@@ -94,13 +94,13 @@ class Cluster:
         self.registry.forgive(self.now)
         self.wait(TICK)
 
-    def restart(self, after=1.0):
+    def restart(self, after=1.0, **options):
         """Kills the coordinator and starts another on its store. Nobody has reconnected yet."""
         self.now += after
         for process in self.processes:
             process.forget_stream()
         seed = f"life {next(self.serial)}".encode()
-        self.server = Server(self.server.rows, seed, self.now, **self._options)
+        self.server = Server(self.server.rows, seed, self.now, **self._options, **options)
         self.settle()
 
     @contextlib.contextmanager

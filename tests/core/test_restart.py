@@ -4,7 +4,7 @@ import pytest
 
 from meshgate import _limits
 from meshgate.v1 import coordinator_pb2 as pb
-from meshgate_coordinator.core.restart import RECONNECT_SECONDS
+from meshgate_coordinator.core.restart import RECONNECT_SECONDS, RECONNECT_SECONDS_AFTER_FAILOVER
 from tests.core.driver import Cluster, reconnect, statuses
 
 
@@ -29,6 +29,15 @@ def test_a_member_that_died_meanwhile_is_named():
     cluster.wait(RECONNECT_SECONDS + 1)
     assert a.blame == ("lost", "node-1")
     assert "did not reconnect after the coordinator restarted" in a.error.message
+
+
+def test_members_have_longer_to_reconnect_after_a_failover():
+    cluster = Cluster(topology="dp=2")
+    nodes = cluster.join_all(2)
+    cluster.restart(reconnect_seconds=RECONNECT_SECONDS_AFTER_FAILOVER)
+    cluster.wait(39)
+    reconnect(*nodes)
+    assert statuses(*nodes) == ["admitted"] * 2
 
 
 def test_a_larger_job_has_longer_to_reconnect():

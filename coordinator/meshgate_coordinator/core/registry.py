@@ -34,6 +34,7 @@ class Registry:
         saved: Mapping[Key, records.Record],
         now: float,
         keep_idle_jobs: float = KEEP_IDLE_JOBS,
+        reconnect_seconds: float = restart.RECONNECT_SECONDS,
     ) -> None:
         """`seed` must be secret and new at every start: IDs are derived from it."""
         self._context = context = Context(facts, seed, now)
@@ -43,7 +44,10 @@ class Registry:
             ledgers[key.job].restore(key.id, saved[key])
         self.shared = ledgers.pop("")
         """The records that belong to no job."""
-        self.jobs = {name: restart.restore(context, ledger) for name, ledger in ledgers.items()}
+        self.jobs = {
+            name: restart.restore(context, ledger, reconnect_seconds)
+            for name, ledger in ledgers.items()
+        }
         self._members: dict[m.Link, tuple[Job, Member]] = {}
         self._lobby = Lobby()
         self._touched: dict[str, Job] = dict(self.jobs)

@@ -18,10 +18,13 @@ from meshgate_coordinator.core.records import GenerationRecord, JobRecord
 from meshgate_coordinator.core.roster import Member
 
 RECONNECT_SECONDS = 15.0
+# A coordinator that takes over from a silent one starts before members have noticed the silence,
+# and while a load balancer may still send them to it.
+RECONNECT_SECONDS_AFTER_FAILOVER = 40.0
 RECONNECT_SECONDS_PER_MEMBER = 0.005
 
 
-def restore(context: Context, ledger: Ledger) -> Job:
+def restore(context: Context, ledger: Ledger, reconnect_seconds: float) -> Job:
     saved = ledger.table(JobRecord)[""]
     settings, run_settings = (
         decode_settings(job_pb2.JobSpec.FromString(data))
@@ -33,7 +36,7 @@ def restore(context: Context, ledger: Ledger) -> Job:
     if record := ledger.get(GenerationRecord):
         job.generation = _generation(job, record)
     if saved.idle_since is None:
-        wait = RECONNECT_SECONDS + RECONNECT_SECONDS_PER_MEMBER * job.grid.most_seats
+        wait = reconnect_seconds + RECONNECT_SECONDS_PER_MEMBER * job.grid.most_seats
         _await_members(job, context.now + max(wait, job.spec.grace))
     job.lose_minter("the coordinator restarted")
     return job
