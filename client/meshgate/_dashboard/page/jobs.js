@@ -1,0 +1,42 @@
+// The list of jobs, with those that need someone at the top.
+
+import { html } from "./dom.js";
+import { JOB_LOOKS, swatch } from "./states.js";
+import { counted, duration, number } from "./words.js";
+
+const SHOWN = 100;
+const URGENCY = ["failed", "forming", "running", "finishing", "idle", "finished", "unspecified"];
+
+export function byUrgency(jobs) {
+  const urgency = (job) => URGENCY.indexOf(job.state) - (job.disconnected ? 0.5 : 0);
+  return jobs.toSorted((a, b) => urgency(a) - urgency(b));
+}
+
+export function jobList({ jobs, now }, filter, current) {
+  const wanted = filter.trim().toLowerCase();
+  const found = byUrgency(jobs).filter(
+    ({ job, state }) => job.toLowerCase().includes(wanted) || state.startsWith(wanted),
+  );
+  return [
+    found.slice(0, SHOWN).map((job) => row(job, now, job.job === current)),
+    found.length > SHOWN && html("li.quiet", `${number(found.length - SHOWN)} more: use the filter`),
+    wanted && !found.length && html("li.quiet", "No job matches."),
+  ];
+}
+
+function row(job, now, isCurrent) {
+  const size =
+    job.state === "forming"
+      ? `${number(job.members)} of ${counted(job.members_needed, "member")}`
+      : counted(job.topology.world_size, "rank");
+  const alarms = ["disconnected", "refused"].filter((what) => job[what]);
+  const link = html(
+    "a",
+    { href: `#${new URLSearchParams({ job: job.job })}`, "aria-current": isCurrent },
+    swatch(JOB_LOOKS[job.state]),
+    html("b", job.job),
+    html("small.quiet", `${job.state} ${duration(now - job.since)} · ${size}`),
+    alarms.length > 0 && html("small.bad", alarms.map((a) => `${number(job[a])} ${a}`).join(", ")),
+  );
+  return html("li", link);
+}
