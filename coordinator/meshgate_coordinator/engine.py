@@ -19,6 +19,7 @@ from meshgate_coordinator.core.effects import Effects, Inspection, Key
 from meshgate_coordinator.core.messages import Notice
 from meshgate_coordinator.core.records import EventRecord, Record
 from meshgate_coordinator.core.registry import KEEP_IDLE_JOBS, Registry
+from meshgate_coordinator.core.restart import RECONNECT_SECONDS, RECONNECT_SECONDS_AFTER_FAILOVER
 from meshgate_coordinator.minters import Minters
 from meshgate_coordinator.models import Models
 from meshgate_coordinator.store import format
@@ -78,7 +79,10 @@ class Engine:
         self.models = Models()
         self.minters = Minters(self, libraries)
         facts = _Facts(self.models, self.minters)
-        self.registry = Registry(facts, secrets.token_bytes(32), saved, self.now(), keep_idle_jobs)
+        reconnect = RECONNECT_SECONDS_AFTER_FAILOVER if store.has_turns else RECONNECT_SECONDS
+        self.registry = Registry(
+            facts, secrets.token_bytes(32), saved, self.now(), keep_idle_jobs, reconnect
+        )
         self.models.ledger = self.registry.shared
         self.observers: list[Observer] = []
         self._unwritten_stamp = {} if saved else format.STAMP

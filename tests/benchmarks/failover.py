@@ -52,6 +52,16 @@ def fail_over(replicas, workers, number, key):
     return taken_over - started, answered - started
 
 
+def kill_etcd_leader(etcd, replicas, workers, key):
+    terms, leader = replicas.output.count("listening on"), etcd.leader()
+    started = time.monotonic()
+    etcd.kill(leader)
+    write_on_all(workers, key)
+    answered = time.monotonic()
+    etcd.start(leader)
+    return answered - started, replicas.output.count("listening on") - terms
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=5)
@@ -75,12 +85,20 @@ def main():
             ]
             takeovers, answers = zip(*runs, strict=True)
             rows.append([fault, *map(statistics.median, (takeovers, answers)), max(answers)])
+        elections = [
+            kill_etcd_leader(etcd, replicas, workers, f"election{n}") for n in range(options.runs)
+        ]
         for worker in workers:
             worker.check()
         for worker in workers:
             worker.leave()
     headers = ["the active one is", "standby active (s)", "all answered (s)", "worst (s)"]
     print(tabulate(rows, headers, floatfmt=".2f"))
+    waits, failovers = zip(*elections, strict=True)
+    print(
+        f"etcd's leader killed: all answered in {statistics.median(waits):.2f} s "
+        f"(worst {max(waits):.2f} s), with {sum(failovers)} failovers"
+    )
     print(f"medians of {options.runs}; {os.cpu_count()} cores at load {os.getloadavg()[0]:.1f}")
 
 

@@ -156,7 +156,10 @@ class Replica:
 class Replicas(list):
     def __init__(self, url, *flags, count=2):
         super().__init__(Replica(url, *flags) for _ in range(count))
-        self.addresses = ",".join(replica.address for replica in self)
+
+    @property
+    def addresses(self):
+        return ",".join(replica.address for replica in self)
 
     def settled(self):
         """Waits until one is active and the rest stand by. Returns them, the active one first."""

@@ -14,6 +14,8 @@ from meshgate import _background, ops
 from meshgate_coordinator.store import etcd as etcd_store
 from tests.conftest import Joiner
 from tests.harness import PATIENCE, in_thread, wait_for
+from tests.relay import Relay
+from tests.stores.cluster import Replica
 from tests.stores.service import Service
 from tests.stores.traffic import Sight, Traffic, broken_promises
 
@@ -90,6 +92,22 @@ def test_a_coordinator_that_wakes_past_its_lease_acknowledges_nothing_and_loses_
     assert "lost" not in frozen.process.output[said:]
     loyal.check()
     traffic.finish()
+
+
+def test_a_coordinator_that_is_cut_off_from_etcd_lets_its_members_go(
+    etcd, start_replicas, start_traffic, prefix
+):
+    with Relay(etcd.addresses[0]) as link:
+        replicas = start_replicas(f"etcd://{link.address}/{prefix}?lease=3", count=1)
+        (cut_off,) = replicas.settled()
+        replicas.append(standby := Replica(etcd.url(prefix)))
+        traffic = start_traffic(replicas)
+        link.silence()
+        wait_for(lambda: standby.role == "active")
+        traffic.goes_on()
+        link.restore()  # What it had sent arrives now.
+        cut_off.process.expect(f"the active one is {standby.address}")
+        traffic.finish()
 
 
 def test_etcd_loses_its_leader_to_a_kill_and_a_freeze_and_is_compacted(

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from meshgate_coordinator.store.base import DeposedError, StoreError, StoreUnava
 from meshgate_coordinator.store.etcd.connection import Connection
 from meshgate_coordinator.store.etcd.location import Location
 from tests.conftest import Joiner
-from tests.harness import PATIENCE, wait_for
+from tests.harness import PATIENCE, in_thread, wait_for
 from tests.stores.cluster import reserve_port
 
 BEFORE = {"kept": b"0", "gone": b"0" * 5000, "k0": b"0"}
@@ -156,6 +157,22 @@ def test_a_standby_says_so_and_takes_over_a_running_job(etcd, start_replicas, jo
     assert second.group("dp").unique_id("grads") == id
     assert (first.generation, second.generation) == (1, 1)
     wait_for(standby.is_serving)
+
+
+async def test_a_deposed_coordinator_does_not_even_repeat_what_is_stored(
+    etcd, start_replicas, opened, prefix, job
+):
+    url = etcd.url(prefix, lease=300)  # It will not look at its lease again for half a minute.
+    replicas = start_replicas(url, count=1)
+    (worker,) = Joiner(coordinator=replicas.addresses, job=job, topology="dp=1").form(1)
+    worker.set("stored", b"1")
+    replicas[0].process.signal(signal.SIGSTOP)
+    etcd.revoke_leader(prefix)
+    await opened(url).acquire()
+    replicas[0].process.signal(signal.SIGCONT)
+    reading = in_thread(worker.get, "stored")
+    wait_for(lambda: reading.done() or replicas[0].role == "standby")
+    assert not reading.done()
 
 
 def test_a_url_is_read_as_people_write_it():

@@ -14,6 +14,7 @@ import pytest
 import meshgate
 from tests.conftest import Joiner
 from tests.harness import BIN, PATIENCE, Coordinator, in_thread
+from tests.relay import Relay
 
 # Root writes to any file, unless it gives that right up.
 AS_ANY_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
@@ -162,6 +163,27 @@ def test_a_full_disk_acknowledges_nothing_and_the_job_goes_on_afterwards(start_c
     coordinator.start()
     assert second.get("checkpoint", timeout=PATIENCE) == b"step-100"
     assert second.generation == 1
+
+
+def test_nobody_is_declared_lost_while_the_disk_is_full(start_coordinator, job):
+    coordinator = start_coordinator()
+    joiner = Joiner(coordinator=coordinator.address, job=job, topology="dp=2", grace=2)
+    with Relay(coordinator.address) as link:
+        joins = joiner.start("near"), joiner.start("far", coordinator=link.address)
+        near, far = (join.result(PATIENCE) for join in joins)
+        fill_disk(coordinator)
+        in_thread(near.set, "checkpoint", b"step-100")
+        coordinator.process.expect("cannot write to its store")
+        link.silence()
+        link.cut()
+        with pytest.raises(meshgate.WaitTimeoutError, match="cannot write to its store"):
+            near.barrier(timeout=2.3)
+        link.restore()
+        with pytest.raises(meshgate.WaitTimeoutError):
+            far.get("checkpoint", timeout=0.3)
+        fill_disk(coordinator, full=False)
+        assert far.get("checkpoint", timeout=PATIENCE) == b"step-100"
+        near.check()
 
 
 def test_nothing_is_acknowledged_into_a_file_that_has_been_deleted(start_coordinator, job):

@@ -19,6 +19,9 @@ class DeposedError(Exception):
 
 
 class Store(Protocol):
+    has_turns: bool
+    """Whether members may have to find this coordinator among several."""
+
     async def acquire(self, *, wait: bool = True) -> dict[str, bytes]:
         """Becomes the one writer, and reads everything. Raises StoreError.
 

@@ -40,6 +40,8 @@ def path_of(location: str) -> Path:
 
 
 class SqliteStore:
+    has_turns = False
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._log = Path(f"{os.path.realpath(path)}-wal")

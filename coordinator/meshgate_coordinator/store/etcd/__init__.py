@@ -42,6 +42,8 @@ def from_location(location: str, holder: str) -> EtcdStore:
 
 
 class EtcdStore:
+    has_turns = True
+
     def __init__(self, location: Location, holder: str) -> None:
         self._location = location
         self._holder = holder
