@@ -24,6 +24,8 @@ VERSION = 1
 _KEYS = ("version", "job", *SETTING_NAMES)
 # What people write whose spelling does not lead to the key that they mean.
 _MEANT = {"name": "job", "model": "pinned_model", "apiversion": "version", "mesh": "topology"}
+# These pass for right, and the parser trips only on a later line.
+_LOOK_RIGHT = {"\xa0": "a no-break space", r"^\s*/[/*]": "a comment that does not start with #"}
 
 
 @dataclass(frozen=True)
@@ -136,11 +138,13 @@ def _complaint(error: yaml.MarkedYAMLError) -> str:
 
 def _at(text: str, index: int, problem: str) -> str:
     lines = [*text.splitlines(), ""]
-    # Text pasted from a page or a chat has these. They look right, and the parser trips later.
-    if odd := next((i + 1 for i, line in enumerate(lines[: index + 1]) if "\xa0" in line), None):
-        problem += f"; line {odd} has a no-break space"
-    line = lines[min(index, len(lines) - 1)].strip()
-    return f"line {index + 1}: {problem}" + (f": {line[:80]!r}" if line else "")
+    if line := lines[min(index, len(lines) - 1)].strip():
+        problem += f": {line[:80]!r}"
+    for pattern, what in _LOOK_RIGHT.items():
+        found = (n for n, line in enumerate(lines[: index + 1], 1) if re.search(pattern, line))
+        if number := next(found, None):
+            problem += f"; line {number} has {what}"
+    return f"line {index + 1}: {problem}"
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -49,7 +49,7 @@ class Client:
         **credentials: str | os.PathLike[str] | None,
     ) -> None:
         self._endpoint = Endpoint.read(coordinator, **credentials)
-        self._timeout = timeout
+        self._timeout = min(timeout, limits.SECONDS)
         self._active = self._endpoint.addresses[0]
 
     def jobs(self) -> pb.ListJobsResponse:
@@ -112,7 +112,7 @@ class Client:
         NotFoundError when the job is deleted, and WaitTimeoutError after `timeout` seconds.
         """
         request = pb.WatchJobRequest(job=_name(job))
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = None if timeout is None else time.monotonic() + min(timeout, limits.SECONDS)
         search = Search(self._endpoint, self._timeout, self._active)
         while (left := deadline and deadline - time.monotonic()) is None or left > 0:
             was_served = False

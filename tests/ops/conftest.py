@@ -12,11 +12,12 @@ def ops(coordinator):
 
 
 @pytest.fixture
-def command(coordinator):
+def command(coordinator, monkeypatch):
     """Runs `meshgate` in this process, checks its exit code and returns what it printed."""
+    monkeypatch.setenv("MESHGATE_COORDINATOR", coordinator.address)
 
     def run(*arguments, code=0, **options):
-        result = CliRunner(env={"MESHGATE_COORDINATOR": coordinator.address}).invoke(
+        result = CliRunner().invoke(
             main, list(map(str, arguments)), catch_exceptions=False, color=True, **options
         )
         assert result.exit_code == code, result.output

@@ -108,7 +108,7 @@ def test_watch_waits_for_the_job_and_exits_when_it_runs(coordinator, spawn, ops,
 
 
 def test_watch_tells_a_timeout_from_a_failed_job(command, joiner, job):
-    assert "there is no job" in command("watch", job, "--until=running", "--timeout=0.1", code=6)
+    assert "nothing has been" in command("watch", job, "--until=running", "--timeout=0.1", code=6)
     done, failing = joiner.form(2, topology="dp=2")
     command("watch", job, "--until", "finished", "--timeout", 0.3, code=6)
     done.leave()
@@ -140,6 +140,20 @@ def test_an_unreachable_coordinator_is_one_line_and_exit_code_4():
     result = cli("jobs", "--coordinator", address := free_address())
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (4, "", 1)
     assert f"cannot reach a coordinator at {address}" in result.stderr
+
+
+def test_a_viewer_looks_over_tls_and_gets_exit_code_5_for_more(
+    command, start_coordinator, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    command("credentials", "c")
+    secured = start_coordinator(
+        "--tokens=c/tokens.yaml", "--server-cert=c/server.crt", "--server-key=c/server.key"
+    )
+    flags = ["--coordinator", secured.address, "--tls-ca=c/ca.crt", "--token-file=c/viewer.token"]
+    assert command("jobs", *flags) == "no jobs\n"
+    file = "job: j\ntopology: dp=1"
+    assert "takes the role admin" in command("apply", "-", *flags, input=file, code=5)
 
 
 def test_ranges_are_read_as_they_are_printed_and_as_slurm_writes_them():

@@ -98,6 +98,7 @@ FAULTS = [
     ("job: j\ntopology:\n\tdp: 2", "line 3: YAML takes spaces here, not a tab"),
     ("job:\xa0j\ntopology: dp=2", "line 1 has a no-break space"),
     ('{\n  // why\n  "job": "j",\n  "a": 1\n}', "line 2: Expecting property name"),
+    ('// why\n{\n  "job": "j"\n}', "line 1 has a comment that does not start with #"),
     (HEAD + "ignore: [*.bias]", "line 3: a value that starts with * needs quotes"),
     (HEAD + "grace: 1,5", "grace must be a number of seconds, not '1,5'"),
     (HEAD + "grace: !!timestamp soon", "grace must be a number of seconds"),

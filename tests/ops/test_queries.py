@@ -106,7 +106,7 @@ def test_a_rank_has_a_holder_coordinates_and_groups(ops, joiner, job):
 
 def test_members_are_filtered_by_state_name_and_label(ops, joiner, job):
     joiner.form(2, topology="dp=2", labels="rack=1,zone=a")
-    joiner.start("extra", labels="rack=2,zone=a", timeout=1)
+    joiner.start("extra", labels="rack=2,zone=a")
     await_state(ops, job, "extra", "spare")
     assert states(ops, job, labels={"zone": "a", "rack": "1"}).keys() == {"w-0", "w-1"}
     assert states(ops, job, states=[pb.MEMBER_STATE_ADMITTED], names=["w-1", "extra"]) == {
@@ -114,6 +114,7 @@ def test_members_are_filtered_by_state_name_and_label(ops, joiner, job):
     }
     with pytest.raises(meshgate.InvalidRequestError, match="99 is no member's state"):
         ops.members(job, states=[99])
+    ops.delete(job)
 
 
 def test_a_straggler_is_named_and_a_stuck_rank_is_the_first_cause(ops, joiner, job):
@@ -137,6 +138,11 @@ def test_a_member_that_keeps_crashing_shows_as_set_aside_with_the_reason(ops, jo
     assert (member.name, member.failures) == ("w-1", 1)
     assert "max_failures" in member.reason
     assert "out of memory" in member.reason
+
+    ops.apply(job, topology="dp=2", max_failures=2)
+    joiner.start("w-1")
+    await_state(ops, job, "w-1", "waiting")
+    ops.delete(job)
 
 
 def test_a_killed_member_is_disconnected_and_then_gone(ops, coordinator, job, spawn, joiner):

@@ -44,6 +44,9 @@ class Watcher:
         self._reading = reading
         self.task = asyncio.create_task(service.WatchJob(pb.WatchJobRequest(job="big"), self))
 
+    async def send_initial_metadata(self, metadata):
+        pass
+
     async def write(self, reply):
         self.statuses.put_nowait(reply.status)
         if not self._reading:

@@ -31,7 +31,7 @@ def test_a_job_that_does_not_change_is_sent_once(ops, job):
     ops.apply(job, topology="dp=1")
     seen = []
     with pytest.raises(meshgate.WaitTimeoutError):
-        seen.extend(ops.watch(job, timeout=1.5))
+        seen.extend(ops.watch(job, timeout=2))
     assert len(seen) == 1
 
 

@@ -44,7 +44,7 @@ def watch(
     """Show a job's status again whenever it changes."""
     if timeout is not None and math.isnan(timeout):
         raise click.BadParameter("must be a number", param_hint="--timeout")
-    shown, reason = "", f'there is no job "{job}"'
+    shown, reason = "", f'nothing has been seen of job "{job}"'
     try:
         for reply in _follow(client, job, timeout, wait_for_it=until is not None):
             status, reason = reply.status, reply.status.reason

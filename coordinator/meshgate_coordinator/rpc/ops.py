@@ -17,7 +17,6 @@ from meshgate._wire import decode_settings
 from meshgate.v1 import ops_pb2 as pb
 from meshgate_coordinator.core.charter import Charter
 from meshgate_coordinator.core.problems import Kind, RejectedError, rejection
-from meshgate_coordinator.core.records import DrainingRecord
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.rpc import ops_ranks, ops_status
 from meshgate_coordinator.rpc.auth import Role
@@ -70,6 +69,8 @@ class OpsService:
                 )
         self._watchers, viewer.watchers = self._watchers + 1, viewer.watchers + 1
         try:
+            # Left to the first write, it would be sent twice if that write were cancelled.
+            await context.send_initial_metadata(())
             status = (await viewer.fresh()).status
             while True:
                 await context.write(pb.WatchJobResponse(status=status, now=engine.now()))
@@ -161,7 +162,7 @@ class OpsService:
             job = find_job(engine, request.job)
             _remove(engine, request, engine.registry.drain)
             await _acknowledge(engine)  # By then the job has let go of those that it can.
-            draining = job.ledger.table(DrainingRecord)
+            draining = set(job.draining)
             names = [name for name in dict.fromkeys(request.members) if name in draining]
             return pb.DrainMembersResponse(draining=names)
 

@@ -9,10 +9,9 @@ from typing import TypeAlias
 from meshgate import _limits as limits
 from meshgate._names import natural_key
 from meshgate.v1 import ops_pb2 as pb
-from meshgate_coordinator.core import door
 from meshgate_coordinator.core.job import Job
 from meshgate_coordinator.core.problems import Kind
-from meshgate_coordinator.core.records import DrainingRecord, FailuresRecord
+from meshgate_coordinator.core.records import FailuresRecord
 from meshgate_coordinator.core.registry import Registry
 from meshgate_coordinator.core.roster import Member
 
@@ -27,6 +26,7 @@ class Census:
         self.seats = job.generation.seating.seat_of if job.generation else {}
         self.states: dict[str, State] = {}
         self._reasons: dict[str, str] = {}
+        self._draining = set(job.draining)
 
         self._finished_seats = self._seats_finished()
         for name, seat in self.seats.items():
@@ -35,7 +35,7 @@ class Census:
         # Of the things that can be said of one name, each of these outranks those before it.
         refused = ((name, problem.message) for name, problem in job.roster.refusals.items())
         self._note(pb.MEMBER_STATE_REFUSED, refused)
-        aside = (door.set_aside(job, name) for name in job.ledger.table(FailuresRecord))
+        aside = (job.set_aside(name) for name in job.ledger.table(FailuresRecord))
         self._note(pb.MEMBER_STATE_SET_ASIDE, ((p.member, p.message) for p in aside if p))
         self._note(pb.MEMBER_STATE_OUTSIDE, registry.waiting_outside(job.name).items())
         self._count_members()
@@ -59,7 +59,7 @@ class Census:
         message = pb.Member(
             name=name,
             state=state,
-            draining=name in job.ledger.table(DrainingRecord),
+            draining=name in self._draining,
             failures=len(job.roster.failures(name)),
             reason=self._reasons.get(name, ""),
         )

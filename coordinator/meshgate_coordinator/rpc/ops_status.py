@@ -14,7 +14,7 @@ from meshgate_coordinator.core import forming
 from meshgate_coordinator.core.generation import Generation
 from meshgate_coordinator.core.job import Job
 from meshgate_coordinator.core.problems import Problem
-from meshgate_coordinator.core.records import DrainingRecord, EventRecord, SummaryRecord
+from meshgate_coordinator.core.records import EventRecord, SummaryRecord
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.models import Models
 from meshgate_coordinator.rpc import encode
@@ -56,7 +56,7 @@ async def snapshot(engine: Engine, job: Job) -> Snapshot:
         getattr(mesh, ranks).SetInParent()
     refusals = list(job.roster.refusals.values())
     ended = next((one for one in reversed(job.history.generations) if one.end), None)
-    draining = list(job.ledger.table(DrainingRecord))
+    draining = job.draining
     if running:
         await _add_waits(running, status, mesh)
         await _add_ranks(running, status, mesh)
