@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from meshgate import _limits as limits
 from meshgate._jobspec import JobSpec, Stated
@@ -11,6 +11,7 @@ from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.core.charter import Charter
 from meshgate_coordinator.core.door import LibraryNeededError
 from meshgate_coordinator.core.effects import Context, Effects, Facts, Key, Ledger
+from meshgate_coordinator.core.explanations import Explanations
 from meshgate_coordinator.core.job import Job
 from meshgate_coordinator.core.lobby import Joiner, Lobby
 from meshgate_coordinator.core.problems import Kind, NotYetError, Problem, RejectedError
@@ -21,9 +22,6 @@ KEEP_IDLE_JOBS = 24 * 3600.0
 _COUNTERS_KEPT = 512
 # Of deleted jobs, lest a member that was away at the time come back and create its job again.
 _RETIRED_KEPT = 32_768
-# Wording a wait takes time in proportion to the job, so in a large one the words are shared.
-_LARGE_JOB = 64
-_EXPLANATION_SECONDS = 1.0
 
 
 class Registry:
@@ -53,8 +51,7 @@ class Registry:
         self._touched: dict[str, Job] = dict(self.jobs)
         self._ticking: dict[str, Job] = dict(self.jobs)
         self._next_expiry = now
-        self._explanations: dict[Hashable, str] = {}
-        self._explanations_expire = 0.0
+        self._explanations = Explanations()
 
     def take_effects(self, now: float) -> Effects:
         """Draws the consequences of all events since the last time, and hands them over."""
@@ -83,7 +80,7 @@ class Registry:
         elif found := self._connected(link):
             job, member = found
             if isinstance(call.request, m.Explain):
-                reply = m.Reply(call.id, self._explain(job, member, call.request.call_id))
+                reply = m.Reply(call.id, self._explanations.of(job, member, call.request.call_id))
                 return self._context.send(link, reply)
             try:
                 calls.answer(self._touch(job), member, call)
@@ -292,19 +289,6 @@ class Registry:
             self._lobby.discard(joiner.link)
             notice = m.Dismissal(calls.left(joiner.hello.job, joiner.hello.profile.name))
         self._context.send(joiner.link, notice)
-
-    def _explain(self, job: Job, member: Member, call_id: int) -> m.Explanation:
-        topic = job.running and job.running.waits.topic_of(member, call_id)
-        if self._context.now >= self._explanations_expire:
-            self._explanations.clear()
-            self._explanations_expire = self._context.now + _EXPLANATION_SECONDS
-        if (text := self._explanations.get(topic or job)) is None:
-            text = (
-                job.running.waits.explain(topic) if topic and job.running else forming.reason(job)
-            )
-            if max(job.grid.most_seats, len(job.roster.members)) >= _LARGE_JOB:
-                self._explanations[topic or job] = text
-        return m.Explanation(text, () if job.running else tuple(job.roster.refusals.values()))
 
 
 def _retired_at(record: records.Record) -> float:
