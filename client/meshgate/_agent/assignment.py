@@ -169,16 +169,18 @@ class Assignment:
         }
         if self.master:
             variables["PADDLE_MASTER"] = self.master
-            variables["PADDLE_CURRENT_ENDPOINT"] = _paddle_endpoint(rank, len(ranks))
+            variables["PADDLE_CURRENT_ENDPOINT"] = _paddle_endpoint(rank, len(ranks), self.master)
             if world <= _PADDLE_ENDPOINTS:
-                endpoints = (_paddle_endpoint(other, len(ranks)) for other in range(world))
+                endpoints = (_paddle_endpoint(r, len(ranks), self.master) for r in range(world))
                 variables["PADDLE_TRAINER_ENDPOINTS"] = ",".join(endpoints)
         return variables
 
 
-def _paddle_endpoint(rank: int, per_node: int) -> str:
-    """Paddle counts trainers and nodes by these. In dynamic mode it dials only PADDLE_MASTER."""
-    return f"node-{rank // per_node}.invalid:{6170 + rank % per_node}"
+def _paddle_endpoint(rank: int, per_node: int, master: str) -> str:
+    """Paddle counts trainers and nodes by these. In dynamic mode it dials only the first."""
+    node, local_rank = divmod(rank, per_node)
+    host = f"node-{node}.invalid" if node else master.rpartition(":")[0]
+    return f"{host}:{6170 + local_rank}" if rank else master
 
 
 def _suffixes(axes: tuple[str, ...]) -> dict[str, str]:

@@ -8,6 +8,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from meshgate._agent.assignment import Assignment, inheritable
 from meshgate._agent.node import NOTICE_SECONDS
@@ -17,6 +18,7 @@ from meshgate.v1 import coordinator_pb2 as pb
 log = logging.getLogger("meshgate")
 
 _CANNOT_EXECUTE = 126
+_ACCELERATORS = ("nvidia", "dxg", "kfd", "accel", "xpu", "davinci", "cambricon", "mxcd", "iluvatar")
 
 
 class Crew:
@@ -51,6 +53,10 @@ class Crew:
     async def run(self, guard: Guard, command: Sequence[str], prefix_output: bool) -> None:
         """Returns once no process is left."""
         inherited = self._assignment.defaults() | inheritable(os.environ)
+        if (
+            not _has_accelerator()
+        ):  # As its own launcher does. Paddle has no process group otherwise.
+            inherited.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
         if prefix_output:
             inherited.setdefault("PYTHONUNBUFFERED", "1")
         for rank in self.view.ranks:
@@ -85,11 +91,11 @@ class Crew:
         for process in self._processes.values():
             process.signal(number)
 
-    def interrupt(self, number: signal.Signals) -> None:
+    def interrupt(self, number: int) -> None:
         """Passes the signal on. The processes have `stop_timeout`, or until a second signal."""
         if self._interruption:
             return self.signal(signal.SIGKILL)
-        self._interruption = f"its agent received {number.name}"
+        self._interruption = f"its agent received {signal.Signals(number).name}"
         self._is_stopping = True
         self.signal(number)
         return self.later(self._stop_timeout, self._kill)
@@ -122,3 +128,7 @@ class Crew:
     def _kill(self) -> None:
         log.warning("meshgate: killing the ranks that did not stop in %g s", self._stop_timeout)
         self.signal(signal.SIGKILL)
+
+
+def _has_accelerator() -> bool:
+    return any(device.name.startswith(_ACCELERATORS) for device in Path("/dev").iterdir())

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 
 from meshgate import _errors as errors
 from meshgate import _limits as limits
 from meshgate._address import is_loopback, own_host, split_address
+from meshgate._agent.resuming import Resuming
 from meshgate._joining import Joining
 from meshgate._member import Member, new_incarnation
-from meshgate._membership import View
+from meshgate._membership import Membership, View
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import errors_pb2
 
@@ -30,7 +32,10 @@ class Node(Member):
     def __init__(self, joining: Joining, incarnations: Callable[[], str] = new_incarnation) -> None:
         hello = pb.Hello()
         hello.CopyFrom(joining.hello)  # A Membership writes to its Hello.
-        super().__init__(joining.endpoint, hello, incarnations)
+        super().__init__(joining.endpoint, hello)
+        kind = Resuming if hello.generation else Membership
+        self.state = kind(hello, incarnations, time.monotonic)
+        self.state.listener = self
         self.state.models.update(joining.models)
         self.joining = joining
         self.on_id_wanted: Callable[[pb.IdWanted], None] = lambda wanted: None

@@ -80,7 +80,7 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     def run() -> None:
         result = work()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(lambda: future.done() or future.set_result(result))
+            loop.call_soon_threadsafe(lambda: None if future.done() else future.set_result(result))
 
     threading.Thread(target=run, daemon=True).start()
     return future

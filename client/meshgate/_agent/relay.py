@@ -166,8 +166,8 @@ class Relay:
         if hello.generation not in (0, running) and not hello.rejoin:
             if rank.is_news("end"):
                 message = f'generation {hello.generation} of job "{hello.job}" has ended'
-                error = kinds.Error(kind=kinds.ERROR_KIND_GENERATION_ENDED, message=message)
-                rank.send(end=pb.GenerationEnd(generation=hello.generation, error=error))
+                end = kinds.Error(kind=kinds.ERROR_KIND_GENERATION_ENDED, message=message)
+                rank.send(end=pb.GenerationEnd(generation=hello.generation, error=end))
             return
         if not (view and node) or (hello.rejoin and hello.generation >= running):
             return

@@ -23,7 +23,7 @@ LONGEST_SOCKET_PATH = 103  # On macOS. Linux takes 107.
 _OPTIONS = (
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     # gRPC's core answers pings, so they find a frozen rank but not one that holds the GIL.
-    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 5000),
     ("grpc.http2.ping_timeout_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),

@@ -20,6 +20,7 @@ from meshgate._agent import server
 from meshgate._agent.assignment import Assignment
 from meshgate._agent.node import NOTICE_SECONDS, Node, is_planned, shell_code
 from meshgate._agent.relay import Keeper, LocalRank, Relay
+from meshgate._agent.resuming import Resuming
 from meshgate._agent.shift import Shift
 from meshgate._agent.volume import MODE, Life, Volume
 from meshgate._joining import Joining
@@ -125,30 +126,19 @@ class Sidecar(Keeper):
     async def _resumed(self, node: Node) -> View | None:
         """The generation that it was in before its restart, if that still runs."""
         state, life = node.state, self._life
-        if not life.generation:
+        if not isinstance(state, Resuming):
             return None
-        ticket, generation, has_ended = self._volume.ticket(life), life.generation, False
-
-        def hold_back() -> None:
-            """Told that it is over, a member would ask for the next generation at once."""
-            nonlocal has_ended
-            if state.hello.rejoin and not state.view:
-                has_ended, state.hello.rejoin = True, False
-                state.take_outbox()
-
-        with node.watching(hold_back):
-            await node.until(lambda: state.view or has_ended)
-            if state.dismissal:
-                raise exception_of(state.dismissal)
-            if state.view and state.view.generation == generation:
-                return await node.next_view()
-            ticket.end(f"generation {generation} ended while the sidecar was restarting")
-            life.had_worker |= ticket.is_taken
-            self._relay.offer(None)
-            if state.view:
-                return None
-            await _poll(lambda: state.dismissal or self._is_wanted())
-        state.rejoin()
+        ticket, generation = self._volume.ticket(life), life.generation
+        await node.until(lambda: state.view or state.news or state.dismissal)
+        if state.dismissal:
+            raise exception_of(state.dismissal)
+        if state.view and state.view.generation == generation:
+            return await node.next_view()
+        ticket.end(f"generation {generation} ended while the sidecar was restarting")
+        life.had_worker |= ticket.is_taken
+        self._relay.offer(None)
+        await _poll(lambda: state.view or state.dismissal or self._is_wanted())
+        state.go_on()
         return None
 
     async def _queue(self, node: Node, after: View | None) -> View | None:

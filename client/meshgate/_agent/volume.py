@@ -57,7 +57,7 @@ class Ticket:
 
     def exit_codes(self, ranks: int) -> dict[int, int]:
         """By local rank."""
-        codes = {}
+        codes: dict[int, int] = {}
         for path in self.path.glob("exit-*"):
             with contextlib.suppress(ValueError):  # It is being written.
                 code, whose = int(path.read_text()), path.name.removeprefix("exit-")

@@ -33,7 +33,7 @@ _MEMBER_FLAGS = {
     "order": ("LIST", "The axes, slowest first, or a preset's name."),
 }
 _LISTS = (read.names, read.counts, read.name_lists)
-_METAVARS = {
+_METAVARS: dict[object, str] = {
     **dict.fromkeys(_LISTS, "LIST"),
     **dict.fromkeys((read.whole, read.positive), "N"),
     read.seconds: "SECONDS",
@@ -42,7 +42,7 @@ _METAVARS = {
 _REPEAT_AFTER = 60.0
 
 
-class Read(click.ParamType):
+class Read(click.ParamType):  # type: ignore[type-arg]  # Not generic in older clicks.
     """A flag that one of the settings' readers checks."""
 
     def __init__(self, name: str, reader: Callable[[Any], Any]) -> None:

@@ -50,6 +50,10 @@ def run(
     sys.exit(asyncio.run(Launcher(joining, launch).run()))
 
 
+class _NoSuchCommand(click.ClickException):
+    exit_code = 127
+
+
 def _check_command(program: str) -> None:
     """Before joining, so that a typing mistake on one node does not end a generation."""
     if shutil.which(program):
@@ -59,9 +63,7 @@ def _check_command(program: str) -> None:
         hint = '; if it is part of a list, quote the list, as in --topology "dp=4, tp=2"'
     elif program.endswith(".py"):
         hint = f"; try: python {program}"
-    error = click.ClickException(f"{program!r} is not a command that can be run{hint}")
-    error.exit_code = 127
-    raise error
+    raise _NoSuchCommand(f"{program!r} is not a command that can be run{hint}")
 
 
 def _joining_alone(settings: dict[str, Any]) -> Joining:
