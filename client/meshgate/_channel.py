@@ -26,9 +26,9 @@ OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", int(1000 * FIRST_BACKOFF)),
     ("grpc.max_reconnect_backoff_ms", int(1000 * LONGEST_BACKOFF)),
     # Despite its name, the time that one attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 5000),
-    # Longer than the coordinator's default interval, so a healthy link has pings one way only.
-    ("grpc.keepalive_time_ms", 8000),
+    ("grpc.min_reconnect_backoff_ms", 3000),
+    # With the timeout, how long a silent coordinator goes unnoticed: it bounds a failover.
+    ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 3000),
     ("grpc.http2.ping_timeout_ms", 3000),
     ("grpc.http2.max_pings_without_data", 0),

@@ -106,6 +106,8 @@ class Coordinator:
                 with contextlib.suppress(DeposedError):
                     await self._lead(store)
                 log.warning("another coordinator may have taken over; standing by")
+                gc.unfreeze()  # Or the old engine, which is full of cycles, would stay for ever.
+                gc.collect()
         finally:
             await store.close()
 

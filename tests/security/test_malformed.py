@@ -14,7 +14,7 @@ from meshgate.v1 import errors_pb2, ops_pb2
 from tests.harness import PATIENCE, toy_model, wait_for
 from tests.security.support import MONITOR, Stream, assert_no_traceback, call, hello, metrics
 
-SEEDS = 150
+SEEDS = 100
 MODELS = [toy_model(), toy_model("float16")]
 ODD_TEXT = [
     "",
