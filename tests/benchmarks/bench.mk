@@ -1,0 +1,15 @@
+# The peers are kept apart from .venv.
+BENCH := .venv-bench
+
+.PHONY: bench
+
+bench: $(BENCH)/.ready
+	NCCL_SOCKET_IFNAME=lo $(BENCH)/bin/python -m tests.benchmarks.forming $(BENCH_FLAGS)
+
+# Only torchft's native module is used, and its requirements would replace torch.
+$(BENCH)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/pip install --quiet torch==2.13.0 jaxlib nvidia-nccl-cu12 psutil \
+		--editable '.[coordinator,etcd]'
+	$(BENCH)/bin/pip install --quiet --no-deps torchft
+	touch $@

@@ -1,0 +1,132 @@
+"""Many of the agent's real upstream half, on one event loop."""
+
+import asyncio
+
+import uvloop
+
+from meshgate._agent.node import Node
+from meshgate._id_libraries import load_library
+from meshgate._joining import Joining
+from meshgate.specs import ModelSpec, Module, Tensor
+from meshgate.v1 import coordinator_pb2 as pb
+from tests.benchmarks.forming import work
+from tests.benchmarks.forming.rig import PATIENCE
+
+
+def model_of_1100_entries():
+    def linear(size):
+        shapes = {"weight": (size, 4096), "bias": (size,)}
+        tensors = {n: Tensor("parameter", s, "bfloat16", trainable=True) for n, s in shapes.items()}
+        return Module("Linear", children=tensors)
+
+    block = Module("Block", {"eps": "1e-05"}, {f"proj{i}": linear(4096 + i) for i in range(7)})
+    return ModelSpec(Module("Model", children={f"layer{i}": block for i in range(50)}))
+
+
+class Agents:
+    def __init__(self, indexes, nodes_per_job, settings):
+        """Member `index` belongs to job `index // members per job`."""
+        self._loop, self._model = uvloop.new_event_loop(), model_of_1100_entries()
+        self._indexes, self._views, self._ids = indexes, {}, {}
+        topology = work.topology(nodes_per_job)
+        self._settings = {"topology": topology, "nproc_per_node": work.RANKS_PER_NODE} | settings
+        self._per_job = topology.world_size // self._settings["nproc_per_node"]
+        self._nodes = {index: self._new_node(index) for index in indexes}
+
+    def _new_node(self, index):
+        names = {"job": f"job-{index // self._per_job}", "name": f"node-{index}"}
+        joining = Joining.read(self._settings | names, self._model, admit_later=True, agent=True)
+        node = Node(joining)
+        node.on_id_wanted = lambda wanted: self._mint(node, wanted)
+        return node
+
+    def _each(self, action):
+        async def everyone():
+            return await asyncio.gather(*(action(index, n) for index, n in self._nodes.items()))
+
+        return self._loop.run_until_complete(everyone())
+
+    def form(self):
+        async def join(index, node):
+            node.start()
+            self._views[index] = view = await node.next_view()
+            if view.placement.id_kind != "random":
+                await asyncio.gather(*(self._ask_for_ids(node, view, rank) for rank in view.ranks))
+
+        self._each(join)
+
+    def replace(self, victim):
+        """A new process takes that node's name. All the others hear of it, and rejoin."""
+        if victim in self._nodes:
+            self._fenced, self._nodes[victim] = self._nodes[victim], self._new_node(victim)
+
+        async def rejoin(index, node):
+            if index == victim:
+                node.start()
+                self._views[index] = await node.next_view()
+            else:
+                await node.until(lambda: self._views[index].end)
+                self._views[index] = await node.next_view(self._views[index])
+
+        self._each(rejoin)
+
+    def barrier(self, name):
+        async def meet(index, node):
+            view = self._views[index]
+            calls = [
+                pb.Call(generation=view.generation, rank=rank, barrier=pb.Barrier(name=name))
+                for rank in view.ranks
+            ]
+            await asyncio.gather(*(node.call(call, PATIENCE) for call in calls))
+
+        self._each(meet)
+
+    def report_death(self, victim):
+        async def hear(index, node):
+            view = self._views[index]
+            if index == victim:
+                node.fail(view, view.ranks[0], "out of memory", -9)
+            await node.until(lambda: view.end)
+            assert view.end.member == f"node-{victim}"
+
+        self._each(hear)
+
+    def idle(self, seconds):
+        self._loop.run_until_complete(asyncio.sleep(seconds))
+        assert not any(view.end for view in self._views.values()), "a generation ended while idle"
+
+    def run_jobs(self, jobs):
+        """Forms and finishes each of these jobs in turn, with this process's share of its nodes."""
+
+        async def run(index, node):
+            node.start()
+            await node.leave(await node.next_view())
+
+        for job in jobs:
+            self._nodes = {i: self._new_node(job * self._per_job + i) for i in self._indexes}
+            self._each(run)
+
+    def outcome(self):
+        return [
+            (
+                f"job-{index // self._per_job}",
+                rank,
+                self._ids.get(rank) or view.default_ids[rank][1:],
+            )
+            for index, view in self._views.items()
+            for rank in view.ranks
+        ]
+
+    async def _ask_for_ids(self, node, view, rank):
+        calls = [
+            pb.Call(generation=view.generation, rank=rank, get_id=pb.Communicator(axes=[axis]))
+            for axis in work.AXES
+        ]
+        replies = await asyncio.gather(*(node.call(call, PATIENCE) for call in calls))
+        self._ids[rank] = [reply.ids.ids[0] for reply in replies]
+
+    def _mint(self, node, wanted):
+        ids = pb.Ids(ids=[load_library("nccl", None).mint()])
+        publish = pb.PublishId(communicator=wanted.communicator, ids=ids)
+        call = pb.Call(generation=wanted.generation, rank=wanted.rank, publish_id=publish)
+        node.state.call(call, lambda reply: None)

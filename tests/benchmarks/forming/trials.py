@@ -1,0 +1,121 @@
+"""What is measured of meshgate: the real coordinator, as its command starts it."""
+
+import contextlib
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+import meshgate
+from meshgate.ops import Client
+from tests.benchmarks.forming import work
+from tests.benchmarks.forming.agents import Agents
+from tests.benchmarks.forming.rig import Fleet, connections_to
+from tests.harness import Coordinator, cli, in_thread
+
+IDLE_SECONDS = 14  # Two rounds of keepalives.
+
+
+@contextlib.contextmanager
+def stage(nodes, *flags, jobs=1, **settings):
+    members = jobs * nodes * work.RANKS_PER_NODE // settings.get("nproc_per_node", 8)
+    with tempfile.TemporaryDirectory() as folder:
+        coordinator = Coordinator(folder, *flags)
+        try:
+            settings["coordinator"] = coordinator.address
+            with Fleet(Agents, members, nodes, settings) as fleet:
+                yield coordinator, fleet
+        finally:
+            coordinator.kill()
+
+
+def verified(fleet, nodes):
+    """Checks every rank and ID of every job, and returns all the IDs."""
+    by_job = {}
+    for job, rank, ids in fleet.do("outcome"):
+        by_job.setdefault(job, []).append((rank, ids))
+    for outcome in by_job.values():
+        work.verify(outcome, nodes)
+    return {id for outcome in by_job.values() for _, ids in outcome for id in ids}
+
+
+def cold(nodes, *flags, **settings):
+    with stage(nodes, *flags, **settings) as (coordinator, fleet):
+        cost = fleet.time(coordinator.process.pid, "form")
+        verified(fleet, nodes)
+        assert connections_to(coordinator.process.pid) >= nodes, "shared connections"
+        return cost
+
+
+def a_jobs_life(nodes):
+    with stage(nodes) as (coordinator, fleet):
+        costs = {"cold": fleet.time(coordinator.process.pid, "form")}
+        first_ids = verified(fleet, nodes)
+        costs["re-form"] = fleet.time(coordinator.process.pid, "replace", 7)
+        assert first_ids.isdisjoint(verified(fleet, nodes))
+        costs["barrier"] = fleet.time(coordinator.process.pid, "barrier", "before")
+        coordinator.kill()
+        coordinator.start()
+        costs["reconnect"] = fleet.time(coordinator.process.pid, "barrier", "after")
+        costs["death"] = fleet.time(coordinator.process.pid, "report_death", 7)
+        return costs
+
+
+def with_tls(nodes):
+    with tempfile.TemporaryDirectory() as folder:
+        keys = Path(folder, "keys")
+        cli("credentials", keys).check_returncode()
+        flags = ["--server-cert", keys / "server.crt", "--server-key", keys / "server.key"]
+        flags += ["--tokens", keys / "tokens.yaml"]
+        return cold(nodes, *flags, tls_ca=keys / "ca.crt", token_file=keys / "worker.token")
+
+
+def on_etcd(nodes):
+    from tests.stores.cluster import Cluster
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Cluster(Path(folder))) as etcd:
+        return cold(nodes, "--store", etcd.url())
+
+
+def at_scale(nodes):
+    """The cost of forming, the peak memory in MB, and the cores used while idle."""
+    with stage(nodes) as (coordinator, fleet):
+        pid = coordinator.process.pid
+        cost = fleet.time(pid, "form")
+        verified(fleet, nodes)
+        idle = fleet.time(pid, "idle", IDLE_SECONDS)
+        peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+        return cost, int(peak) / 1024, idle.cpu / idle.wall
+
+
+def slowest_query(nodes):
+    with stage(nodes) as (coordinator, fleet):
+        ops, formed = Client(coordinator.address), threading.Event()
+        ops.jobs()
+
+        def ask():
+            while not formed.wait(0.1):
+                started = time.perf_counter()
+                with contextlib.suppress(meshgate.NotFoundError):
+                    ops.status("job-0")
+                yield time.perf_counter() - started
+
+        slowest = in_thread(max, ask())
+        fleet.do("form")
+        formed.set()
+        verified(fleet, nodes)
+        return slowest.result()
+
+
+def churn(batches, batch):
+    """Memory and store size in MB, after each batch of jobs that are run and then removed."""
+    with stage(4, "--keep-idle-jobs", "0") as (coordinator, fleet):
+        sizes = []
+        for first in range(0, batches * batch, batch):
+            fleet.do("run_jobs", range(first, first + batch))
+            stored = sum(file.stat().st_size for file in coordinator.path.parent.iterdir())
+            memory = psutil.Process(coordinator.process.pid).memory_info().rss
+            sizes.append((memory / 2**20, stored / 2**20))
+        return sizes
