@@ -39,7 +39,7 @@ def write_on_all(workers, key):
 def fail_over(replicas, workers, number, key):
     active, standby = replicas.settled()
     # A fault comes at any point between two renewals. The write makes it the worst one for pings.
-    time.sleep(random.uniform(0, 0.5))
+    time.sleep(random.uniform(1, 1.5))
     write_on_all(workers, f"before-{key}")
     started = time.monotonic()
     active.process.signal(number)

@@ -1,5 +1,5 @@
 .PHONY: test-etcd
 
-# The file's name keeps these slow scenarios out of `make test`.
+# Their files' names keep these slow scenarios out of `make test`.
 test-etcd: $(VENV)/.ready
-	$(BIN)/pytest tests/stores/etcd_faults.py $(PYTEST_FLAGS)
+	$(BIN)/pytest tests/stores/etcd_*.py $(PYTEST_FLAGS)

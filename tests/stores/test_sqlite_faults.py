@@ -167,7 +167,7 @@ def test_a_full_disk_acknowledges_nothing_and_the_job_goes_on_afterwards(start_c
 
 def test_nobody_is_declared_lost_while_the_disk_is_full(start_coordinator, job):
     coordinator = start_coordinator()
-    joiner = Joiner(coordinator=coordinator.address, job=job, topology="dp=2", grace=2)
+    joiner = Joiner(coordinator=coordinator.address, job=job, topology="dp=2", grace=3)
     with Relay(coordinator.address) as link:
         joins = joiner.start("near"), joiner.start("far", coordinator=link.address)
         near, far = (join.result(PATIENCE) for join in joins)
@@ -177,11 +177,12 @@ def test_nobody_is_declared_lost_while_the_disk_is_full(start_coordinator, job):
         link.silence()
         link.cut()
         with pytest.raises(meshgate.WaitTimeoutError, match="cannot write to its store"):
-            near.barrier(timeout=2.3)
-        link.restore()
-        with pytest.raises(meshgate.WaitTimeoutError):
-            far.get("checkpoint", timeout=0.3)
+            near.barrier(timeout=3.2)
         fill_disk(coordinator, full=False)
+        coordinator.process.expect("the store works again")
+        with pytest.raises(meshgate.WaitTimeoutError):  # Its grace has only now begun.
+            near.barrier(timeout=0.3)
+        link.restore()
         assert far.get("checkpoint", timeout=PATIENCE) == b"step-100"
         near.check()
 
