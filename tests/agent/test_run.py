@@ -23,7 +23,7 @@ DDP = """
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     model(torch.tensor([dist.get_rank() + 1.0])).backward()
-    print("mean gradient", model.module.weight.grad.item())
+    print(f"mean gradient {model.module.weight.grad.item()}")
     dist.barrier()
     dist.destroy_process_group()
 """

@@ -25,7 +25,7 @@ FAILS_ONCE = """
 
     dist.init_process_group("gloo")
     dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
-    print("sum", total.item())
+    print(f"sum {total.item()}")
     dist.destroy_process_group()
 """
 

@@ -12,7 +12,7 @@ UNMODIFIED_PADDLE = """
     total = paddle.to_tensor([dist.get_rank() + 1.0])
     dist.all_reduce(total)
     fleet.init(is_collective=True)
-    print("sum", total.item(), "of", fleet.worker_num())
+    print(f"sum {total.item()} of {fleet.worker_num()}")
     dist.barrier()
 """
 
@@ -22,7 +22,7 @@ JAX_WITH_ONE_CALL = """
 
     worker = meshgate.jax.initialize()
     assert jax.process_index() == worker.rank
-    print("gathered", multihost_utils.process_allgather(worker.rank + 1).tolist())
+    print(f"gathered {multihost_utils.process_allgather(worker.rank + 1).tolist()}")
 """
 
 

@@ -85,11 +85,13 @@ reap() {
 
 supervise() {
     _status=0 _countdown='' _is_planned=0 _patience=$_stop_ticks
-    while reap && [ -n "$_running" ]; do
+    while :; do
+        reap
         if [ -z "$_countdown" ] && [ -e "$_ticket/ended" ]; then
             { read -r _status _is_planned _notice && say "$(cat)"; } <"$_ticket/ended"
             stop_after "$_notice"
         fi
+        [ -n "$_running" ] || return 0
         if [ -n "$_interrupted" ]; then
             [ $((_patience -= 1)) -ge 0 ] || signal KILL
         elif [ -n "$_countdown" ]; then
