@@ -52,6 +52,7 @@ class Rank(Member):
         self._working_in: View | None = None
         self._reported_end: View | None = None
         self._rounds: Counter[Hashable] = Counter()
+        self._agreed: dict[bytes, bool] = {}
         self._admitted_model: str | None = None
         self._minted: dict[bytes, asyncio.Task[None]] = {}
         self._step: int | None = None
@@ -143,7 +144,11 @@ class Rank(Member):
             declare.collectives.add(
                 operation=one.operation, dtype=one.dtype, reduction=one.reduction or ""
             )
+        self.check(view)
+        agreed = self._agreed  # This generation's, even if the next begins meanwhile.
+        agreed[key[1]] = False
         await self._meet(view, key, pb.Call(declare=declare), timeout)
+        agreed[key[1]] = True
 
     async def set(self, key: str, value: bytes | str, timeout: float | None) -> None:
         data = value.encode() if isinstance(value, str) else memoryview(value).tobytes()
@@ -158,7 +163,9 @@ class Rank(Member):
     async def unique_id(self, view: View, of: pb.Communicator, timeout: float | None) -> UniqueId:
         self.check(view)
         defaults = view.default_ids.get(view.ranks[0])
-        if defaults and not of.name and len(of.axes) <= 1:
+        # After a declaration that did not pass, only the coordinator knows if the ID is withheld.
+        is_agreed = self._agreed.get(of.SerializeToString(), True)
+        if defaults and is_agreed and not of.name and len(of.axes) <= 1:
             index = view.topology.ordered_dim_names.index(of.axes[0]) + 1 if of.axes else 0
             if defaults[index]:
                 return UniqueId(defaults[index])
@@ -207,6 +214,7 @@ class Rank(Member):
         view = await self.placed(after=self._working_in, admitted=admitted, timeout=timeout)
         self.view = self._working_in = view
         self._rounds, self._admitted_model, self._step = Counter(), None, None
+        self._agreed = {}
         self._minted = {key: task for key, task in self._minted.items() if not task.done()}
         self.changed()
 

@@ -3,6 +3,9 @@
 A `random` ID is derived from the generation's secret, so it costs no write and survives a restart.
 A real one is the address of a listener in the process that made it. It is stored once, and is worth
 nothing after that process has gone.
+
+A communicator whose last declaration of collectives was refused is in dispute, and its ID is
+withheld. The dispute is stored as a record of its own with no IDs, so that it outlasts a restart.
 """
 
 from __future__ import annotations
@@ -60,7 +63,9 @@ class Ids:
         self._kind = spec.id_kind
         self._by_leader = spec.minted_by == "leader"
         self.by_coordinator = spec.minted_by == "coordinator"
-        self._asked = {record.communicator for record in ledger.table(IdRecord).values()}
+        self._asked = {record.communicator for record in self._made()}
+        records = ledger.table(IdRecord).values()
+        self._disputes = {r.communicator: r.dispute for r in records if not r.ids and r.dispute}
         self._asked_of: dict[Member, dict[Communicator, None]] = {}
         self._orphaned: set[Communicator] = set()
         self._defaults: dict[tuple[str, int], bytes] = {}
@@ -81,6 +86,8 @@ class Ids:
 
     def get(self, wait: Wait, communicator: Communicator) -> None:
         self._mesh.require_admitted(wait.rank, "an ID")
+        if dispute := self._disputes.get(communicator):
+            return self._waits.reply(wait, dispute)
         if self._ledger.get(IdRecord, communicator.key):
             return self._waits.reply(wait, self._stored(communicator))
         title = f"the ID of {communicator}"
@@ -133,13 +140,39 @@ class Ids:
             self._ledger.put(replace(record, confirmed=True), communicator.key)
         self._waits.reply(wait)
 
+    def require_room_to_declare(self, communicator: Communicator) -> None:
+        """A dispute is never forgotten to make room, as that would release its ID."""
+        if communicator not in self._disputes and len(self._disputes) >= self._most_ids():
+            raise RejectedError(
+                Kind.LIMIT_EXCEEDED,
+                f'job "{self._mesh.job}" has {self._most_ids():,} communicators whose declarations '
+                "were refused, the limit",
+            )
+
+    def declared(self, communicator: Communicator, problem: Problem | None) -> None:
+        """The group has declared alike, or with a problem, its declaration has been refused."""
+        key = f"dispute {communicator.key}"
+        if not problem:
+            self._disputes.pop(communicator, None)
+            self._ledger.delete(IdRecord, key)
+            return
+        message = f"the ID is withheld until the group declares alike, as {problem.message}"
+        self._disputes[communicator] = dispute = replace(problem, message=message)
+        self._ledger.put(IdRecord(communicator, (), dispute=dispute), key)
+        self._defaults.clear()
+        if topic := self._waits.topics.get(communicator):
+            self._waits.resolve(topic, dispute)
+
     def lose_minter(self) -> Communicator | None:
         """The coordinator's child has gone. Returns a communicator that still needed it, if any."""
-        records = self._ledger.table(IdRecord).values()
+        records = self._made()
         self._orphaned = {record.communicator for record in records}
         unconfirmed = {record.communicator for record in records if not record.confirmed}
         needy = unconfirmed | (self._asked - self._orphaned)
         return min(needy, key=lambda communicator: communicator.key, default=None)
+
+    def _made(self) -> list[IdRecord]:
+        return [record for record in self._ledger.table(IdRecord).values() if record.ids]
 
     def _serve(self, topic: _Wanted) -> None:
         communicator = topic.communicator
@@ -173,11 +206,12 @@ class Ids:
             return Problem(Kind.FINISHED, message, self._mesh.holder(leader).name)
         return record.ids
 
+    def _most_ids(self) -> int:
+        by_size = limits.IDS_PER_RANK * self._mesh.topology.world_size
+        return max(by_size, limits.KEYS_OR_IDS_IN_ANY_JOB)
+
     def _no_room_for(self, communicator: Communicator) -> Problem | None:
-        limit = limits.IDS_PER_RANK * self._mesh.topology.world_size
-        limit = max(limit, limits.KEYS_OR_IDS_IN_ANY_JOB)
-        if self.by_coordinator:
-            limit = limits.COORDINATOR_MINTED_IDS
+        limit = limits.COORDINATOR_MINTED_IDS if self.by_coordinator else self._most_ids()
         if communicator in self._asked or len(self._asked) < limit:
             return None
         message = f'job "{self._mesh.job}" has {limit:,} IDs in this generation, the limit'
@@ -188,7 +222,7 @@ class Ids:
     def _default(self, axis: str, first_rank: int) -> bytes:
         is_world = not axis or len(self._axes) == 1
         communicator = _WORLD if is_world else Communicator((axis,), first_rank)
-        if not self._mesh.is_admitted(communicator):
+        if not self._mesh.is_admitted(communicator) or communicator in self._disputes:
             return b""
         self._defaults[axis, first_rank] = derived = self._derived(communicator)
         return derived
