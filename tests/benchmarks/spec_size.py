@@ -1,14 +1,19 @@
-"""How the work on a spec grows with its size, and how long it holds up an event loop.
+"""How the work on a spec grows with its size, and whether a coordinator serves meanwhile.
 
-Run as `.venv/bin/python tests/benchmarks/spec_size.py`.
+Run as `.venv/bin/python -m tests.benchmarks.spec_size`.
 """
 
-import asyncio
+import statistics
+import tempfile
 import time
 
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tabulate import tabulate
 
+import meshgate
 from meshgate.specs import ModelSpec, Module, Policy, Tensor, diff, summarize
+from tests.harness import Coordinator, in_thread
 
 POLICY = Policy(("*.cache_dir",), (("float16", "bfloat16"),), (("model", "decoder"),))
 
@@ -34,19 +39,13 @@ def mixture_of_experts(entries, dtype):
     )
 
 
-async def measure(work):
-    """Seconds that `work` takes in a thread, and the event loop's longest pause meanwhile."""
-    start = last = time.perf_counter()
-    task = asyncio.create_task(asyncio.to_thread(work))
-    pause = 0.0
-    while not task.done():
-        await asyncio.wait([task], timeout=0.001)
-        pause, last = max(pause, time.perf_counter() - last), time.perf_counter()
-    task.result()
-    return last - start, pause
+def cpu_seconds(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
 
 
-def measure_all(entries):
+def measure(entries):
     a, b = (mixture_of_experts(entries, dtype) for dtype in ("bfloat16", "float16"))
     blob = a.to_bytes()
     print(f"{entries:,} entries: {len(blob) / 1000:.0f} KB on the wire")
@@ -57,10 +56,42 @@ def measure_all(entries):
         "from_bytes": lambda: ModelSpec.from_bytes(blob),
         "a policy of all three sorts": lambda: POLICY.apply(a),
     }
-    return {name: asyncio.run(measure(work)) for name, work in steps.items()}
+    return {name: cpu_seconds(work) for name, work in steps.items()}
+
+
+def latencies(address, go_on):
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        check, taken = health_pb2_grpc.HealthStub(channel).Check, []
+        while go_on(taken):
+            start = time.perf_counter()
+            check(health_pb2.HealthCheckRequest())
+            taken.append(time.perf_counter() - start)
+            time.sleep(0.01)
+    return f"median {statistics.median(taken) * 1000:.0f} ms, worst {max(taken) * 1000:.0f} ms"
+
+
+def serve_meanwhile(spec):
+    blob, digest = spec.to_bytes(), spec.digest
+
+    class Encoded(ModelSpec):  # So that this process is idle while it times the other.
+        def to_bytes(self):
+            return blob
+
+    Encoded.digest = digest
+    with tempfile.TemporaryDirectory() as folder:
+        coordinator = Coordinator(folder)
+        try:
+            print("health checks, idle:", latencies(coordinator.address, lambda t: len(t) < 200))
+            settings = {"job": "moe", "topology": "dp=1", "model": Encoded(Module())}
+            joined = in_thread(meshgate.join, coordinator.address, **settings)
+            print("during the join:", latencies(coordinator.address, lambda _: not joined.done()))
+            joined.result().leave()
+        finally:
+            coordinator.stop()
 
 
 if __name__ == "__main__":
-    small, large = measure_all(9_000), measure_all(90_000)
-    rows = [(name, took, took / small[name][0], pause) for name, (took, pause) in large.items()]
-    print(tabulate(rows, ["", "seconds", "times as long", "longest pause"], floatfmt=".2f"))
+    small, large = measure(9_000), measure(90_000)
+    rows = [(name, took, took / small[name]) for name, took in large.items()]
+    print(tabulate(rows, ["", "CPU seconds", "times as long"], floatfmt=".2f"))
+    serve_meanwhile(mixture_of_experts(90_000, "bfloat16"))

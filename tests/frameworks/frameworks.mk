@@ -3,10 +3,11 @@ FRAMEWORKS := .venv-frameworks
 
 .PHONY: test-frameworks
 
-# A process for each file, since the frameworks are not made to share one.
+# A process for each file, since the frameworks are not made to share one. Bytecode is written
+# on first import: compiling it all at install, or again in every process, takes minutes.
 test-frameworks: $(FRAMEWORKS)/.ready
 	find tests/frameworks -name 'test_*.py' | sort \
-		| xargs -n 1 -P 2 $(FRAMEWORKS)/bin/pytest -q $(PYTEST_FLAGS)
+		| PYTHONDONTWRITEBYTECODE= xargs -n 1 -P 2 $(FRAMEWORKS)/bin/pytest -q $(PYTEST_FLAGS)
 
 # SpikingJelly asks for torchvision, which would replace torch with a CUDA build.
 $(FRAMEWORKS)/.ready: pyproject.toml tests/frameworks/requirements.txt

@@ -79,6 +79,10 @@ DIFFERENT = {
 }
 
 
+def test_a_number_that_is_kept_as_a_tensor_is_a_setting():
+    assert found(nn.RReLU(lower=0.125), nn.RReLU(lower=0.25)) == ["lower value"]
+
+
 def test_values_count_on_request():
     net = model()
     before = describe(net, weights=True)

@@ -72,6 +72,8 @@ BAD = {
     "format version 2": lambda: wire(version=2),
     "unknown field 'dtpye'": lambda: wire({"path": "a", "kind": "buffer", "dtpye": "int8"}),
     "whole numbers": lambda: wire({"path": "a", "kind": "buffer", "shape": [True]}),
+    "write it as a number": lambda: wire({"path": "a", "kind": "buffer", "shape": ["4"]}),
+    "'Buffer' is no kind": lambda: wire({"path": "a", "kind": "Buffer"}),
     "two entries": lambda: wire(*[{"path": "a", "kind": "buffer"}] * 2),
     "both a buffer and a module": lambda: wire(
         *({"path": p, "kind": "buffer"} for p in ("a", "a.b"))

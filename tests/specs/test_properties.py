@@ -28,7 +28,7 @@ NAMES = ["a", "b", "0", "1", "weight", "gewicht ü", "x\ny", '"']
 def random_tensor(rng, kind, variety):
     return Tensor(
         kind,
-        rng.choice([(2,), None, (), (2, "s0"), ("2",)][:variety]),
+        rng.choice([(2,), None, (), (2, "s0"), ("s1",)][:variety]),
         rng.choice(["float32", "bfloat16", None][:variety]),
         rng.choice(["dense", "dense", "csr", "any"][:variety]),
         rng.choice([True, True, False, None][:variety]),

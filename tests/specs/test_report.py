@@ -41,3 +41,8 @@ def test_control_characters_never_reach_the_terminal():
     difference = Difference("a\nb", "value", "\x1b[2J", "\u202e\ud800")
     assert str(difference) == r"a\nb value: expected \x1b[2J, found \u202e\ud800"
     assert format_differences([difference], "\r", "\a").isprintable()
+
+
+def test_values_that_look_alike_are_spelt_out():
+    [line], _ = summarize([Difference("label", "value", "caf\xe9", "cafe\u0301")])
+    assert (line.expected, line.found) == (r"'caf\xe9'", r"'cafe\u0301'")

@@ -41,7 +41,7 @@ def _check_settings(type_name: object, settings: object) -> None:
     require(type(type_name) is str, "a type must be text")
     require(
         isinstance(settings, dict) and _is_tuple_of((*settings, *settings.values()), str),
-        "settings must be a dict of text to text",
+        'settings must be a dict of text to text, as in {"p": "0.1", "axis": "null"}',
     )
 
 
@@ -67,6 +67,9 @@ class Tensor:
             self.shape is None or _is_tuple_of(self.shape, int, str),
             "a shape must be a tuple of whole numbers and symbols",
         )
+        for size in self.shape or ():
+            if isinstance(size, str) and size.strip().isdigit():
+                raise SpecError(f"the size {size[:20]!r} would be a symbol: write it as a number")
         require(self.layout in LAYOUTS, "a layout is dense, csr, coo, csc, bsr, bsc or any")
         require(type(self.trainable) in (bool, type(None)), "trainable must be true or false")
         require(
@@ -100,7 +103,9 @@ class Module:
     kind: ModuleKind = "module"
 
     def __post_init__(self) -> None:
-        require(self.kind in MODULE_KINDS, "unknown kind of node")
+        if self.kind not in MODULE_KINDS:
+            kinds = ", ".join((*MODULE_KINDS, "parameter", "buffer", "effect"))
+            raise SpecError(f"{self.kind!r:.60} is no kind of node; the kinds are {kinds}")
         _check_settings(self.type, self.settings)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from unicodedata import normalize
 
 from ._comparison import ROOT, Difference, printable
 
@@ -72,6 +73,9 @@ def _shortened(difference: Difference, similar: int) -> Difference:
         start = len(os.path.commonprefix([expected, found])) - _MAX_VALUE // 3  # noqa: RUF071
         if start > 3:
             expected, found = f"...{expected[start:]}", f"...{found[start:]}"
+    expected, found = expected[: _MAX_VALUE + 1], found[: _MAX_VALUE + 1]
+    if expected != found and normalize("NFKC", expected) == normalize("NFKC", found):
+        expected, found = ascii(expected), ascii(found)  # Otherwise they would look the same.
     return replace(
         difference,
         path=path,

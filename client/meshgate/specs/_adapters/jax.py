@@ -64,7 +64,7 @@ def _parts(node: Any) -> tuple[str, ModuleKind, dict[Any, Any]]:
         return "namedtuple", "module", dict(zip(node._fields, node, strict=True))
     if isinstance(node, list | tuple):
         return "list", "module_list", dict(enumerate(node))
-    if dataclasses.is_dataclass(node):
+    if hasattr(node, "__dataclass_fields__"):
         parts = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
         if is_a(node, "flax", "Module"):
             # Linen's initialisers and automatic names do not change what a module computes.

@@ -9,7 +9,7 @@ from mindspore import nn, ops
 
 from .._hints import signature_if_sparse
 from .._nodes import ModuleKind, Node, Tensor
-from .._settings import attributes, dtype_name
+from .._settings import attributes, constructor_arguments, dtype_name
 from .._spec import ModelSpec
 from ._common import Above, Walk, checksum, kind_of, layout_of
 
@@ -20,6 +20,7 @@ _KINDS: dict[type, ModuleKind] = {
     mindspore.ParameterTuple: "parameter_list",
 }
 _SPARSE = (mindspore.CSRTensor, mindspore.COOTensor)
+_MAX_SETTING_SIZE = 8
 _PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 # How a cell is being run, as opposed to what it computes.
 _NOT_SETTINGS = frozenset(
@@ -41,7 +42,11 @@ def _is_member(value: object) -> bool:
     return isinstance(value, (nn.Cell, mindspore.Parameter, *_SPARSE))
 
 
-def _setting(value: Any) -> Any:
+def _setting(cell: type, name: str, value: Any) -> Any:
+    if isinstance(value, mindspore.Tensor):
+        # Cells often keep a number that they were given as a tensor. Others may be caches.
+        is_argument = name in constructor_arguments(cell) and value.size <= _MAX_SETTING_SIZE
+        return value.asnumpy().tolist() if is_argument else None
     if not isinstance(value, ops.Primitive):
         return value
     # Each rank may seed its dropout for itself.
@@ -68,7 +73,11 @@ class _CellWalk(Walk):
         parameters = {k: v for k, v in member._params.items() if id(v) not in listed}
         members = {**parameters, **member._buffers, **plain, **member._cells}
         members.pop("_recompute_cell", None)  # A wrapper that holds this same cell.
-        values = {name: _setting(value) for name, value in values.items() if name not in members}
+        values = {
+            name: _setting(type(member), name, value)
+            for name, value in values.items()
+            if name not in members
+        }
         values["to_float"] = next((name for f, name in _PRECISIONS.items() if flags.get(f)), None)
         return self.module(path, member, above, values=values, members=members, kind=kind)
 
