@@ -29,7 +29,7 @@ export function diffTable({ differences, omitted, expected_label, found_label })
       html(
         "th",
         { scope: "row" },
-        html("code", path),
+        html("code", path.split(/(?<=\.)/).map((part) => [part, html("wbr")])),
         html("small.quiet", aspect, similar > 0 && `, and ${number(similar)} more like it`),
       ),
       html("td.expected", html("code", expected)),
