@@ -21,14 +21,10 @@ from meshgate.v1 import errors_pb2
 FIRST_BACKOFF = 0.1
 LONGEST_BACKOFF = 1.0
 
-OPTIONS = (
+_OPTIONS = (
     # gRPC's own backoff grows to two minutes, and a job waits for its last member.
     ("grpc.initial_reconnect_backoff_ms", int(1000 * FIRST_BACKOFF)),
     ("grpc.max_reconnect_backoff_ms", int(1000 * LONGEST_BACKOFF)),
-    # Despite its name, the time that one attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 3000),
-    # With the timeout, how long a silent coordinator goes unnoticed: it bounds a failover.
-    ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 3000),
     ("grpc.http2.ping_timeout_ms", 3000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -39,6 +35,21 @@ OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
 )
+
+
+def channel_options(members: float = 1, failing_for: float = 0) -> list[tuple[str, int | str]]:
+    """Quick to give up on a silent coordinator, since that bounds a failover. More patient in a
+    large job or a long outage, where handshakes queue and giving up would lengthen the queue.
+    """
+    connect = min(60, max(3, 0.005 * members, failing_for / 4))
+    ping_every = min(20, max(5, 0.001 * members))
+    return [
+        *_OPTIONS,
+        # Despite its name, the time that one attempt to connect may take.
+        ("grpc.min_reconnect_backoff_ms", int(1000 * connect)),
+        ("grpc.keepalive_time_ms", int(1000 * ping_every)),
+    ]
+
 
 _FINAL = {
     grpc.StatusCode.UNAUTHENTICATED: errors.AccessDeniedError,
@@ -74,13 +85,16 @@ class Endpoint:
 
     def channel(self, address: str) -> grpc.Channel:
         if tls := self.credentials.for_channel():
-            return grpc.secure_channel(address, tls, self._tls_options())
-        return grpc.insecure_channel(address, OPTIONS)
+            return grpc.secure_channel(address, tls, channel_options() + self._tls_options())
+        return grpc.insecure_channel(address, channel_options())
 
-    def aio_channel(self, address: str) -> grpc.aio.Channel:
+    def aio_channel(
+        self, address: str, members: float = 1, failing_for: float = 0
+    ) -> grpc.aio.Channel:
+        options = channel_options(members, failing_for)
         if tls := self.credentials.for_channel():
-            return grpc.aio.secure_channel(address, tls, self._tls_options())
-        return grpc.aio.insecure_channel(address, OPTIONS)
+            return grpc.aio.secure_channel(address, tls, options + self._tls_options())
+        return grpc.aio.insecure_channel(address, options)
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return self.credentials.metadata()
@@ -99,9 +113,9 @@ class Endpoint:
                 return await asyncio.to_thread(self.failure, error, address)
         return exception_from(error, address)
 
-    def _tls_options(self) -> tuple[tuple[str, int | str], ...]:
+    def _tls_options(self) -> list[tuple[str, int | str]]:
         name = self.credentials.tls_server_name
-        return (*OPTIONS, ("grpc.ssl_target_name_override", name)) if name else OPTIONS
+        return [("grpc.ssl_target_name_override", name)] if name else []
 
 
 def exception_from(error: grpc.RpcError, address: str) -> errors.MeshgateError:

@@ -187,17 +187,19 @@ class Member(Listener):
 
     async def _stay_connected(self) -> None:
         addresses, backoff, hurry_until = self.endpoint.addresses, FIRST_BACKOFF, 0.0
+        failing_since = time.monotonic()
         for attempt, self.address in enumerate(itertools.cycle(addresses), 1):
             started = time.monotonic()
             try:
-                await self._converse()
+                await self._converse(failing_for=started - failing_since)
                 problem: Exception = errors.UnavailableError(f"{self.address} closed the stream")
             except grpc.RpcError as error:
                 problem = await self.endpoint.aio_failure(error, self.address)
             except errors.MeshgateError as error:
                 problem = error
             if self._trouble is None and time.monotonic() - started > LONGEST_BACKOFF:
-                hurry_until = time.monotonic() + _FAILOVER_SECONDS
+                failing_since = time.monotonic()
+                hurry_until = failing_since + _FAILOVER_SECONDS
             self._trouble = {**(self._trouble or {}), self.address: str(problem)}
             # Whatever is wrong with the coordinator, running training goes on.
             if self.state.is_waiting and not isinstance(problem, errors.UnavailableError):
@@ -213,9 +215,10 @@ class Member(Listener):
                 await asyncio.sleep(backoff * random.uniform(0.5, 1))
                 backoff = min(2 * backoff, LONGEST_BACKOFF)
 
-    async def _converse(self) -> None:
+    async def _converse(self, failing_for: float) -> None:
         # A new channel each time: it looks the name up again, and may reach another coordinator.
-        async with self.endpoint.aio_channel(self.address) as channel:
+        channel = self.endpoint.aio_channel(self.address, self._members_in_job(), failing_for)
+        async with channel:
             session = channel.stream_stream(
                 _SESSION, pb.SessionRequest.SerializeToString, pb.SessionResponse.FromString
             )

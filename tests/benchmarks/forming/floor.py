@@ -6,7 +6,7 @@ import threading
 import grpc
 import uvloop
 
-from meshgate._channel import OPTIONS
+from meshgate._channel import channel_options
 from meshgate_coordinator.rpc.options import KEEPALIVE, server_options
 from tests.benchmarks.forming.rig import Fleet, serving
 from tests.benchmarks.forming.work import RANKS_PER_NODE
@@ -45,9 +45,9 @@ class Nodes:
     def __init__(self, indexes, address):
         self._indexes, self._address, self._loop = indexes, address, uvloop.new_event_loop()
 
-    def form(self):
+    def form(self, nodes):
         async def join():
-            channel = grpc.aio.insecure_channel(self._address, OPTIONS)
+            channel = grpc.aio.insecure_channel(self._address, channel_options(nodes))
             stream = channel.stream_stream("/Floor/Join")()
             await stream.write(bytes(200))
             assert await stream.read() == REPLY
@@ -62,4 +62,4 @@ class Nodes:
 def run(nodes):
     address = free_address()
     with serving(Server, address, nodes) as server, Fleet(Nodes, nodes, address) as fleet:
-        return fleet.time(server.pid, "form")
+        return fleet.time(server.pid, "form", nodes)
