@@ -23,13 +23,13 @@ from meshgate._membership import View
 from meshgate._readers import named
 from meshgate._unique_id import UniqueId
 from meshgate._wire import exception_of
+from meshgate.collectives import Collective
 from meshgate.specs import ModelSpec
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import errors_pb2
 
 if TYPE_CHECKING:
     from meshgate._id_libraries import IdLibrary
-    from meshgate.collectives import Collective
 
 CALL_TIMEOUT = 1800.0
 _PROGRESS_EVERY = 1.0
@@ -138,17 +138,22 @@ class Rank(Member):
         collectives: Iterable[Collective],
         timeout: float | None,
     ) -> None:
-        key = "declare", on.SerializeToString()
+        which = on.SerializeToString()
+        key = "declare", which
         declare = pb.Declare(communicator=on, round=self._rounds[key])
         for one in collectives:
+            if not isinstance(one, Collective):
+                raise TypeError(
+                    f'each argument must be like Collective("all_reduce", "bf16"), not {one!r:.80}'
+                )
             declare.collectives.add(
                 operation=one.operation, dtype=one.dtype, reduction=one.reduction or ""
             )
         self.check(view)
         agreed = self._agreed  # This generation's, even if the next begins meanwhile.
-        agreed[key[1]] = False
+        agreed[which] = False
         await self._meet(view, key, pb.Call(declare=declare), timeout)
-        agreed[key[1]] = True
+        agreed[which] = True
 
     async def set(self, key: str, value: bytes | str, timeout: float | None) -> None:
         data = value.encode() if isinstance(value, str) else memoryview(value).tobytes()

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from meshgate._background import block_on
 from meshgate._errors import IdLibraryError, InvalidRequestError, WaitTimeoutError
 from meshgate._joining import read_timeout
+from meshgate._place import GroupBase
 from meshgate._readers import named
 from meshgate._unique_id import UniqueId
 
@@ -56,6 +57,8 @@ def init_communicator(
     Raises GenerationEndedError if a peer is lost meanwhile, WaitTimeoutError after `timeout`
     seconds, and IdLibraryError if CUDA or NCCL fails.
     """
+    if not isinstance(group, GroupBase):
+        raise TypeError(f'expected a group, such as worker.group("tp"), not {group!r:.80}')
     rank, view, which = group._rank, group._view, group._communicator(name)
     timeout = named("timeout", read_timeout, timeout)
     deadline = time.monotonic() + timeout

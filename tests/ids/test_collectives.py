@@ -122,6 +122,13 @@ def test_one_rank_that_averages_fails_its_group_and_no_other(joiner):
         assert re.search(r"all_reduce.bfloat16 .* SUM .* AVG", str(error))
 
 
+def test_only_collectives_can_be_declared(joiner):
+    (worker,) = joiner.form(1, topology="dp=1")
+    for mistake in ("all_reduce", [Collective("all_reduce", "half")]):
+        with pytest.raises(TypeError, match="each argument must be like Collective"):
+            worker.group().declare(mistake)
+
+
 def test_fp8_on_flagcx_is_refused_with_what_is_allowed(joiner, build):
     (worker,) = joiner.form(1, topology="dp=1", id_kind="flagcx", flagcx_library=build("flagcx"))
     with pytest.raises(meshgate.InvalidRequestError) as refusal:

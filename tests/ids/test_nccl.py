@@ -152,9 +152,12 @@ def test_a_communicator_that_fails_or_hangs_is_an_error(stand_in, joiner, remote
     assert rank.process.wait() == 0, "a thread stuck in NCCL must not keep the process alive"
 
 
-def test_a_random_id_is_never_given_to_nccl(remote):
+def test_only_a_group_with_an_nccl_id_is_taken(remote):
+    rank = pretend(remote(topology="dp=1"))
     with pytest.raises(RemoteError, match='the job needs id_kind="nccl"'):
-        pretend(remote(topology="dp=1"))(f"{INIT}(worker.group())")
+        rank(f"{INIT}(worker.group())")
+    with pytest.raises(RemoteError, match="TypeError: expected a group"):
+        rank(f"{INIT}(worker)")
 
 
 def test_without_nccl4py_the_import_names_the_extra(spawn):
