@@ -80,6 +80,43 @@ def test_a_finish_is_remembered():
     assert cluster.job.state == "finished"
 
 
+@pytest.mark.parametrize("finishers", [1, 2])
+@pytest.mark.parametrize("restarts_again", [False, True])
+def test_a_spare_that_is_back_only_after_a_finish_is_released(finishers, restarts_again):
+    cluster = Cluster(topology="dp=2")
+    *nodes, spare = cluster.join_all(3)
+    cluster.restart()
+    reconnect(*nodes)
+    for node in nodes[:finishers]:
+        node.leave()
+    if restarts_again:
+        cluster.restart()
+    spare.connect()
+    assert spare.status == "finished"
+    assert cluster.job.state == ("finishing", "finished")[finishers - 1]
+
+
+def test_the_next_run_is_not_taken_for_late_spares():
+    cluster = Cluster(topology="dp=2")
+    a, b = cluster.join_all(2, run_id="first")
+    early = cluster.start("early", run_id="second")
+    cluster.wait(1)
+    a.leave()
+    late = cluster.join("late")
+    cluster.restart()
+    reconnect(late, b)
+    b.leave()
+    early.connect()
+    assert (early.generation, late.generation) == (2, 2)
+
+
+def test_a_clock_that_is_behind_does_not_make_spares_of_the_next_run():
+    cluster = Cluster(topology="dp=1")
+    cluster.join("a").leave()
+    cluster.restart(after=-60)
+    assert cluster.join("a").generation == 2
+
+
 @pytest.mark.parametrize(("is_confirmed", "status"), [(True, "admitted"), (False, "ended")])
 def test_an_id_that_the_coordinator_made_dies_with_it_unless_confirmed(is_confirmed, status):
     cluster = Cluster(topology="dp=2", id_kind="nccl", mint="coordinator")

@@ -85,9 +85,7 @@ def _finish(job: Job, member: Member, generation: Generation, ranks: Sequence[in
     assert member.seat is not None
     mesh = generation.mesh
     if not mesh.finished:
-        released = Problem(Kind.FINISHED, f'job "{job.name}" is finishing and needs no spares')
-        for spare in [other for other in job.roster.members.values() if other.seat is None]:
-            job.remove(spare, released)
+        job.begin_to_finish(generation)
     generation.finish(member, ranks)
     if mesh.finished.issuperset(mesh.ranks_of(member.seat)):
         job.remove(member, left(job.name, member.name))

@@ -45,6 +45,13 @@ def screen(job: Job, hello: Hello) -> Charter:
     return charter
 
 
+def is_late_spare(job: Job, hello: Hello) -> bool:
+    """It was joining this run when the spares were released, but was not connected to hear so."""
+    if job.first_finish is None or hello.profile.born >= job.first_finish:
+        return False
+    return not job.charter.conflicts(hello.stated)
+
+
 def with_library(job: Job, charter: Charter, name: str, version: str) -> Charter:
     """The charter once this member has reported its library's version."""
     spec = charter.spec

@@ -51,6 +51,11 @@ class History:
         self._ledger.trim(SummaryRecord, GENERATIONS_KEPT)
         self.note("formed", message)
 
+    def finishing(self, generation: int) -> None:
+        summary = self.summary(generation)
+        assert summary
+        self._ledger.put(replace(summary, first_finish=self._context.now), _id(generation))
+
     def ended(self, generation: int, end: Problem) -> None:
         summary = self.summary(generation)
         assert summary

@@ -44,6 +44,8 @@ class Job:
         self.last_generation = last_generation
         self.generation: Generation | None = None
         """The latest one, ended or not, for as long as its seats mean anything."""
+        self.first_finish: float | None = None
+        """When a rank of that generation first finished."""
         self.idle_since: float | None = context.now
         """None while the job has members, or may have some that have yet to reconnect."""
         self.reconnects_end: float | None = None
@@ -100,6 +102,16 @@ class Job:
         problem = Problem(Kind.EVICTED, f'{why} from job "{self.name}"', member.name, cause)
         self.history.note(cause.value, problem)
         self.remove(member, problem, cause, why)
+
+    def begin_to_finish(self, generation: Generation) -> None:
+        self.first_finish = self.context.now
+        self.history.finishing(generation.number)
+        for spare in [member for member in self.roster.members.values() if member.seat is None]:
+            self.release(spare)
+
+    def release(self, spare: Member) -> None:
+        message = f'job "{self.name}" is finishing and needs no spares'
+        self.remove(spare, Problem(Kind.FINISHED, message))
 
     # Ending generations.
 
@@ -177,7 +189,7 @@ class Job:
         if self.idle_since is not None:
             old, new = self.spec, charter.spec
             if self._outcome or any(getattr(old, name) != getattr(new, name) for name in _LAYOUT):
-                self.generation = None
+                self.generation = self.first_finish = None
                 self.ledger.delete(records.GenerationRecord)
             if not charter.applied and charter.settings != self.charter.settings:
                 self.history.note("replaced", f"{charter.creator} brought new settings")

@@ -79,6 +79,9 @@ def forgotten(hello: Hello) -> Problem:
 
 def _enter(job: Job, member: Member, hello: Hello) -> Member | None:
     job.notice_if_idle()
+    if door.is_late_spare(job, hello):
+        job.release(member)
+        return None
     try:
         job.change_charter(door.screen(job, hello))
     except RejectedError as rejected:

@@ -41,6 +41,7 @@ class SummaryRecord:
     formed_at: float
     ended_at: float | None = None
     end: Problem | None = None
+    first_finish: float | None = None  # When its first rank finished.
 
 
 @dataclass(frozen=True, slots=True)

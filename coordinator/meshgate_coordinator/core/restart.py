@@ -35,6 +35,8 @@ def restore(context: Context, ledger: Ledger, reconnect_seconds: float) -> Job:
     job.created_at, job.idle_since = saved.created_at, saved.idle_since
     if record := ledger.get(GenerationRecord):
         job.generation = _generation(job, record)
+        if (summary := job.history.summary(record.number)) and summary.first_finish is not None:
+            job.first_finish = min(summary.first_finish, context.now)  # As with births, below.
     if saved.idle_since is None:
         wait = reconnect_seconds + RECONNECT_SECONDS_PER_MEMBER * job.grid.most_seats
         _await_members(job, context.now + max(wait, job.spec.grace))
