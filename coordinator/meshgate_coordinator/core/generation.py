@@ -50,7 +50,7 @@ class Generation:
         self.checks = Checks(ledger, roster, mesh, waits, judge)
         self.ids = Ids(context, ledger, mesh, waits, spec, record.secret)
         self.progress = Progress(context, mesh)
-        self._meetings = Meetings(ledger, mesh, waits, spec)
+        self._meetings = Meetings(ledger, mesh, waits, spec, self.ids)
         self._values = Values(ledger, mesh, waits, spec.gated)
         self._lay_out_hosts()
 

@@ -8,6 +8,7 @@ from meshgate._jobspec import JobSpec
 from meshgate.collectives import dtype_value
 from meshgate.specs import Difference, summarize
 from meshgate_coordinator.core.effects import Ledger
+from meshgate_coordinator.core.ids import Ids
 from meshgate_coordinator.core.mesh import Mesh
 from meshgate_coordinator.core.messages import Barrier, Declare, Verify
 from meshgate_coordinator.core.problems import Diff, Kind, Problem, RejectedError, rejection
@@ -27,7 +28,8 @@ class _Meeting(Gathering):
 
 
 class Meetings:
-    def __init__(self, ledger: Ledger, mesh: Mesh, waits: Waits, spec: JobSpec) -> None:
+    def __init__(self, ledger: Ledger, mesh: Mesh, waits: Waits, spec: JobSpec, ids: Ids) -> None:
+        self._ids = ids
         self._ledger = ledger
         self._mesh = mesh
         self._waits = waits
@@ -44,6 +46,7 @@ class Meetings:
 
     def declare(self, wait: Wait, call: Declare) -> None:
         communicator = self._mesh.communicator(wait.rank, call.axes, call.name)
+        self._ids.require_room_to_declare(communicator)
         reductions: dict[str, set[str]] = {}
         for one in call.collectives:
             if self._spec.id_kind != "random":
@@ -51,7 +54,9 @@ class Meetings:
                     dtype_value(one.dtype, self._spec.id_kind)
                 except ValueError as error:
                     who = self._mesh.who([wait.rank])
-                    raise rejection(error, f"{who} declared {one.operation}, but ") from None
+                    refusal = rejection(error, f"{who} declared {one.operation}, but ")
+                    self._ids.declared(communicator, refusal.problem)
+                    raise refusal from None
             path = f"{one.operation}.{one.dtype}"
             reductions.setdefault(path, set()).add(one.reduction or "declared")
         self._meet(
@@ -61,6 +66,7 @@ class Meetings:
             call.round,
             lambda: self._mesh.group(communicator),
             {path: ", ".join(sorted(names)) for path, names in reductions.items()},
+            lambda problem: self._ids.declared(communicator, problem),
         )
 
     def _world(self) -> Sequence[int]:
@@ -74,6 +80,7 @@ class Meetings:
         round: int,
         ranks: Callable[[], Sequence[int]],
         leaves: Mapping[str, str],
+        on_outcome: Callable[[Problem | None], None] = lambda problem: None,
     ) -> None:
         last = self._ledger.get(MeetingRecord, key)
         if last and round == last.round:
@@ -97,6 +104,7 @@ class Meetings:
             kept = _OUTCOMES_KEPT * len(self._world()) + _OUTCOMES_KEPT_IN_ANY_JOB
             self._ledger.trim(MeetingRecord, kept)
             self._waits.resolve(meeting, problem)
+            on_outcome(problem)
         return None
 
     def _disagreement(self, meeting: Gathering) -> Problem | None:

@@ -107,6 +107,7 @@ class IdRecord:
     communicator: Communicator
     ids: tuple[bytes, ...] = field(repr=False)
     confirmed: bool = False
+    dispute: Problem | None = None  # Only in a record with no IDs: why they are withheld.
 
 
 @dataclass(frozen=True, slots=True)
