@@ -37,7 +37,8 @@ def screen(job: Job, hello: Hello) -> Charter:
     if charter.spec.id_kind != "random" and not joiner.agent:
         if not hello.id_version:
             raise LibraryNeededError(charter.spec.id_kind)
-        charter = with_library(job, charter, joiner.name, hello.id_version)
+        is_stated = "id_version" in hello.stated  # Then nobody's leaving would change it.
+        charter = with_library(job, charter, joiner.name, hello.id_version, is_stated)
     _check_model(job, Judge(job.context, job.name, charter.spec), joiner)
     if not holder and len(job.roster.members) >= job.grid.most_seats + limits.SPARES:
         why = f"it has {limits.SPARES:,} spares, the limit"
@@ -52,7 +53,9 @@ def is_late_spare(job: Job, hello: Hello) -> bool:
     return not job.charter.conflicts(hello.stated)
 
 
-def with_library(job: Job, charter: Charter, name: str, version: str) -> Charter:
+def with_library(
+    job: Job, charter: Charter, name: str, version: str, is_stated: bool = False
+) -> Charter:
     """The charter once this member has reported its library's version."""
     spec = charter.spec
     expected = {"job": spec.id_version}
@@ -61,7 +64,7 @@ def with_library(job: Job, charter: Charter, name: str, version: str) -> Charter
     for whose, theirs in expected.items():
         if theirs is None or theirs == version:
             continue
-        if whose == "job" and not charter.is_fixed("id_version"):
+        if whose == "job" and not (is_stated or charter.is_fixed("id_version")):
             _wait_if_nobody_is_here(job)
         why = f"its {spec.id_kind} is {version or 'missing'}, and the {whose}'s is {theirs}"
         diff = Diff(whose, name, (Difference("id_version", "value", theirs, version),))
