@@ -13,8 +13,13 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# gRPC's fork handlers restart its threads in the child, where they trip over the parent's state and
+# abort it: a DataLoader worker, for one. gRPC reads this when it is first used.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
+_was_left_in_a_parent = False
 
 
 def loop() -> asyncio.AbstractEventLoop:
@@ -40,8 +45,14 @@ async def hand_over(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop()))
 
 
+def was_left_in_a_parent() -> bool:
+    """Whether this process was forked from one that had the thread. gRPC cannot work in it."""
+    return _was_left_in_a_parent
+
+
 def _forget_the_parents() -> None:
-    global _lock, _loop
+    global _lock, _loop, _was_left_in_a_parent
+    _was_left_in_a_parent |= _loop is not None
     _lock, _loop = threading.Lock(), None
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import functools
+import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from meshgate import _limits as limits
 from meshgate.v1 import coordinator_pb2 as pb
@@ -27,15 +29,45 @@ def failure_of(error: BaseException | None) -> pb.Failure | None:
 
 @functools.cache
 def at_exit(leave_all: Callable[[pb.Failure | None], None]) -> None:
-    """Python does not show exit handlers the exit code, so `sys.exit` is made to note it."""
-    real_exit = sys.exit
+    """Has `leave_all` told how this process ends."""
+    global _last_exit
+    _last_exit = None  # It was caught, or there would be no join.
+    if _is_forked_by_multiprocessing():
+        real_exit = os._exit
 
-    @functools.wraps(real_exit)
-    def noting_exit(code: str | int | None = None, /) -> NoReturn:
+        def leaving_exit(status: int) -> NoReturn:
+            try:
+                leave_all(failure_of(SystemExit(status)))
+            finally:
+                real_exit(status)
+
+        os._exit = leaving_exit
+    else:
+        atexit.register(lambda: leave_all(failure_of(getattr(sys, "last_value", _last_exit))))
+
+
+def _is_forked_by_multiprocessing() -> bool:
+    """Such a process ends in `os._exit`, and runs exit handlers only on some Pythons."""
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process() and module.get_start_method() != "spawn")
+
+
+def _noting(exit: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(exit)
+    def noting_exit(*arguments: Any, **keywords: Any) -> Any:
         global _last_exit
-        if threading.current_thread() is threading.main_thread():
-            _last_exit = SystemExit(code)
-        real_exit(code)
+        try:
+            return exit(*arguments, **keywords)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                _last_exit = SystemExit(error.code)
+            raise
 
-    sys.exit = noting_exit
-    atexit.register(lambda: leave_all(failure_of(_last_exit or getattr(sys, "last_value", None))))
+    return noting_exit
+
+
+# Python does not show exit handlers the exit code, so the ways to exit are made to note it. The
+# first join would be too late: `sys.exit(main())` looks `sys.exit` up before it calls `main`.
+sys.exit = _noting(sys.exit)
+if (_quitter := type(getattr(builtins, "exit", None))).__name__ == "Quitter":  # exit() and quit().
+    _quitter.__call__ = _noting(_quitter.__call__)  # type: ignore[method-assign]

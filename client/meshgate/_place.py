@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable
 from functools import cached_property
 
-from meshgate._errors import MeshgateError
+from meshgate import _background
+from meshgate._errors import InvalidRequestError, MeshgateError
 from meshgate._joining import Joining
 from meshgate._limits import checked_name
 from meshgate._rank import Rank
@@ -107,4 +108,9 @@ class GroupBase:
 def rank_for(until: str, model: object, settings: dict[str, object]) -> Rank:
     if until not in ("admitted", "placed"):
         raise ValueError(f'until must be "admitted" or "placed", not {until!r}')
+    if _background.was_left_in_a_parent():
+        raise InvalidRequestError(
+            "cannot join from a process that was forked after its parent called join, as gRPC does "
+            'not survive a fork; start it with multiprocessing\'s "spawn" method, or fork earlier'
+        )
     return Rank(Joining.read(settings, model, admit_later=until == "placed"))

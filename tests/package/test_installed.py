@@ -7,6 +7,8 @@ import pytest
 
 from tests.harness import ROOT
 
+pytestmark = pytest.mark.timeout(900)  # Each test downloads and installs an environment.
+
 OLDEST = ["protobuf==4.25.*", "grpcio==1.62.*"]
 
 # One odd worker is refused, and the other three form a job and use every kind of call.
@@ -43,7 +45,8 @@ def run(*arguments, **options):
 
 def install(folder, *requirements):
     run(sys.executable, "-m", "venv", "--without-pip", folder)
-    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", *requirements)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    run(*pip, "install", "--no-compile", *requirements)
     return folder / "bin"
 
 
