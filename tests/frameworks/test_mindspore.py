@@ -79,7 +79,8 @@ DIFFERENT = {
 }
 
 
-def test_a_number_that_is_kept_as_a_tensor_is_a_setting():
+def test_a_number_that_is_kept_in_a_tensor_or_an_operator_is_a_setting():
+    assert found(nn.LRN(beta=0.5), nn.LRN(beta=0.75)) == ["lrn_op.beta value"]
     assert found(nn.RReLU(lower=0.125), nn.RReLU(lower=0.25)) == ["lower value"]
 
 

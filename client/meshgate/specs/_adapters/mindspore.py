@@ -49,8 +49,11 @@ def _setting(cell: type, name: str, value: Any) -> Any:
         return value.asnumpy().tolist() if is_argument else None
     if not isinstance(value, ops.Primitive):
         return value
+    operator: type = type(value)
+    # Some operators, such as LRN, lose their `init_attrs` and keep only the attributes.
+    kept = {k: v for k, v in vars(value).items() if k in constructor_arguments(operator)}
     # Each rank may seed its dropout for itself.
-    given = {k: v for k, v in value.init_attrs.items() if not k.lower().startswith("seed")}
+    given = {k: v for k, v in (kept | value.init_attrs).items() if not k.lower().startswith("seed")}
     return {"operator": value.name, **given}
 
 
