@@ -8,11 +8,14 @@ import enum
 import os
 from collections.abc import Iterator, Mapping, Set
 from hashlib import sha256
+from types import SimpleNamespace
 
 _LONGEST_TEXT = 200
 
 
-def leaves(path: str, value: object) -> Iterator[tuple[str, str]]:
+def leaves(path: str, value: object, _within: tuple[object, ...] = ()) -> Iterator[tuple[str, str]]:
+    if any(value is outer for outer in _within):
+        raise ValueError(f"cannot verify {path}: it contains itself")
     if (children := _children(value)) is None:
         yield path, _text(path, value)
     elif not children:
@@ -22,17 +25,20 @@ def leaves(path: str, value: object) -> Iterator[tuple[str, str]]:
         is_plain = not isinstance(key, str) or (
             key.isprintable() and key.strip(".-0123456789") and "." not in key
         )
-        yield from leaves(f"{path}.{key}" if is_plain else f"{path}.{key!r}", child)
+        name = key if is_plain else repr(key)
+        yield from leaves(f"{path}.{name}", child, (*_within, value))
 
 
 def _children(value: object) -> list[tuple[object, object]] | None:
+    if isinstance(value, type):  # Its fields and methods are for its instances.
+        return None
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
         return list(enumerate(value))
-    if isinstance(value, argparse.Namespace):
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
         return list(vars(value).items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     for method in ("to_dict", "model_dump"):  # transformers' configs and pydantic's models.
         if callable(convert := getattr(value, method, None)):

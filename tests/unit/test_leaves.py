@@ -3,6 +3,7 @@
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -25,6 +26,7 @@ def flat(value):
     [
         ({"a": 1, "b": [2]}, {"b": (2,), "a": 1}),
         (Config(0.1, Path("/d")), Namespace(data="/d", lr=0.1)),
+        (SimpleNamespace(a=1, b=2), SimpleNamespace(b=2, a=1)),
         ({"x", "y", "z"}, frozenset("zyx")),
         (float("nan"), float("nan")),
     ],
@@ -53,3 +55,20 @@ def test_different(a, b):
 def test_a_value_that_prints_its_address_is_refused():
     with pytest.raises(TypeError, match=r"cannot verify v\.hook"):
         flat({"hook": object()})
+
+
+def test_a_class_counts_by_its_name_whatever_methods_it_has():
+    class Settings:
+        def to_dict(self): ...
+
+    assert flat({"kind": Settings}) == {"v.kind": repr(Settings)}
+
+
+def test_a_value_that_contains_itself_is_refused_but_a_shared_one_is_not():
+    shared = [1]
+    config = {"a": shared, "b": shared}
+    assert flat(config) == {"v.a.0": "1", "v.b.0": "1"}
+
+    config["parent"] = config
+    with pytest.raises(ValueError, match=r"v\.parent: it contains itself"):
+        flat(config)
