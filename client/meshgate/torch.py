@@ -6,17 +6,16 @@ admitted ranks learn its address; from there on torch does what it always does.
 
 from __future__ import annotations
 
-import socket
 from collections import Counter
 from datetime import timedelta
 from hashlib import sha256
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
 
-from meshgate._address import join_address, split_address
+from meshgate._address import join_address, listen_on, split_address
 from meshgate._worker import Worker
 
 __all__ = ["init_device_mesh", "init_process_group"]
@@ -25,7 +24,8 @@ _TIMEOUT = 600.0
 
 # How often each worker has set up each generation, so that every time gets a store of its own.
 _set_ups: WeakKeyDictionary[Worker, Counter[int]] = WeakKeyDictionary()
-_our_group: tuple[object, Worker, int] | None = None
+# Weak, as gloo closes its sockets, which frees the peers that wait, only with the last reference.
+_our_group: tuple[ref[object], Worker, int] | None = None
 
 
 def init_process_group(
@@ -65,7 +65,7 @@ def _default_device_type(backend: str | None) -> str:
 def _init(worker: Worker, device_type: str, backend: str | None, timeout: float) -> None:
     global _our_group
     if dist.is_initialized():
-        if not _our_group or _our_group[0] is not dist.group.WORLD:
+        if not _our_group or _our_group[0]() is not dist.group.WORLD:
             raise RuntimeError("torch.distributed is already set up; let meshgate do that instead")
         if _our_group[1:] == (worker, worker.generation):
             return
@@ -81,7 +81,7 @@ def _init(worker: Worker, device_type: str, backend: str | None, timeout: float)
         world_size=worker.world_size,
         timeout=timedelta(seconds=timeout),
     )
-    _our_group = dist.group.WORLD, worker, worker.generation
+    _our_group = ref(dist.group.WORLD), worker, worker.generation
 
 
 def _open_store(worker: Worker, timeout: float) -> dist.Store:
@@ -99,7 +99,7 @@ def _open_store(worker: Worker, timeout: float) -> dist.Store:
     if worker.rank == 0:
         host = worker._rank.own_host()
         # Given no socket, TCPStore would listen on every interface.
-        listener = _listen(host)
+        listener = listen_on(host)
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             host,
@@ -116,11 +116,3 @@ def _open_store(worker: Worker, timeout: float) -> dist.Store:
         store = dist.TCPStore(host, port, timeout=patience)
     # A digest of the ID, as torch puts keys into its error messages.
     return dist.PrefixStore(sha256(secret).hexdigest(), store)
-
-
-def _listen(host: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-    except OSError:  # An advertised address that is not this machine's own, as behind NAT.
-        return socket.create_server(("", 0), family=family, backlog=socket.SOMAXCONN)

@@ -33,7 +33,7 @@ def test_a_run_that_loses_a_node_ends_with_the_loss_of_an_undisturbed_one(spawn,
 
 def test_a_device_mesh_follows_the_order_and_can_be_rebuilt_over_ipv6(spawn, start_coordinator):
     script = """
-        import meshgate, meshgate.torch, torch, torch.distributed as dist
+        import meshgate, meshgate.torch, torch, weakref, torch.distributed as dist
         with meshgate.join(job="mesh", topology="dp=2,tp=1", order="tp,dp") as worker:
             for _ in range(2):
                 mesh = meshgate.torch.init_device_mesh(worker, timeout=77)
@@ -44,6 +44,12 @@ def test_a_device_mesh_follows_the_order_and_can_be_rebuilt_over_ipv6(spawn, sta
                 print(mesh.mesh_dim_names, dist.get_rank() == worker.rank, total.item(), timeout)
                 worker.barrier()
                 worker.rejoin()
+            del mesh, group
+            meshgate.torch.init_process_group(worker)
+            world = weakref.ref(dist.group.WORLD)
+            worker.barrier()
+            dist.destroy_process_group()
+            assert world() is None, "peers that wait for this rank would stay blocked"
     """
     variables = {"MESHGATE_COORDINATOR": start_coordinator(host="[::1]").address}
 
