@@ -118,3 +118,10 @@ def test_a_fixed_address_in_nccls_configuration_file_is_an_error(spawn, tmp_path
     script = "from meshgate._id_libraries import load_library; load_library('nccl').mint()"
     process = spawn(python(script), {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf")})
     process.expect("IdLibraryError: NCCL_COMM_ID is set in nccl's configuration file")
+
+
+def test_a_first_member_that_lacks_the_version_it_states_is_refused_with_both(build, joiner):
+    settings = {"id_kind": "nccl", "nccl_library": build("nccl", "VERSION=22105")}
+    with pytest.raises(meshgate.JobConflictError, match=r"is 2\.21\.5, and the job's is 2\.23\.4"):
+        joiner.form(1, topology="dp=1", id_version="2.23.4", **settings)
+    assert joiner.form(1, topology="dp=1", id_version="2.21.5", **settings)[0].rank == 0
