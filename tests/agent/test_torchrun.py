@@ -31,13 +31,14 @@ FAILS_ONCE = """
 
 
 @pytest.fixture
-def torchrun(nodes):
+def torchrun(nodes, tmp_path):
     def start(name, flags, *command, conf=""):
         rendezvous = [f"--rdzv-endpoint={nodes.coordinator}", f"--rdzv-id={nodes.job}"]
         rendezvous += ["--rdzv-backend=meshgate", f"--rdzv-conf=name={name}{conf}"]
         return nodes.spawn([BIN / "torchrun", *rendezvous, *flags.split(), *command])
 
-    return start
+    yield start
+    (tmp_path / "over").touch()  # The workers of a torchrun that is killed would run on.
 
 
 def test_all_nodes_restart_after_a_failure_and_then_train(torchrun, tmp_path):
@@ -50,7 +51,7 @@ def test_all_nodes_restart_after_a_failure_and_then_train(torchrun, tmp_path):
 def test_it_grows_and_a_node_that_gives_up_ends_the_job(torchrun, tmp_path):
     # The size stands in for the generation, and torchrun reads $$ as $.
     script = f"MESHGATE_GENERATION=$WORLD_SIZE; {IDLE}".replace("$$", "$$$$")
-    worker = sh(script, tmp_path / "never")
+    worker = sh(script, tmp_path / "over")
     first = torchrun("n0", "--nnodes=1:2 --no-python", *worker, conf=",last_call_timeout=0")
     pid_of(first, 0, 1)
     second = torchrun("n1", "--nnodes=1:2 --no-python", *worker)

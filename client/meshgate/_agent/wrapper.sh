@@ -103,7 +103,7 @@ supervise() {
 }
 
 _per_node='' _running='' _interrupted='' _restarts=0
-command -v flock >/dev/null || { say "this image needs flock, from util-linux or BusyBox"; exit 127; }
+command -v flock >/dev/null || { say "this image needs flock, from util-linux"; exit 127; }
 case ${1-} in
 --ready)
     [ -e "$_dir/verdict" ] || is_held "$_dir/worker.lock" || current >/dev/null
