@@ -1,5 +1,7 @@
 """Whose model is right, at join and after placement."""
 
+import pytest
+
 from meshgate.v1 import coordinator_pb2 as pb
 from tests.core.driver import Cluster, digest, reconnect, rejoin, statuses
 
@@ -104,6 +106,16 @@ def test_an_outlier_after_placement_ends_the_generation_for_its_whole_member():
     assert [call.outcome for call in waiting] == ["generation_ended"] * 2
     assert a.error.HasField("diff")
     assert "its rank 3" in a.error.message
+
+
+@pytest.mark.parametrize("models", ["xy", "mxmym", "xxyy"])
+def test_every_outlier_after_placement_hears_its_own_refusal(models):
+    cluster = Cluster(topology=f"dp={len(models)}")
+    nodes = cluster.join_all(len(models), admit_later=True)
+    calls = [node.admit(model) for node, model in zip(nodes, models, strict=True)]
+    for node, model, call in zip(nodes, models, calls, strict=True):
+        assert call.outcome == ("generation_ended" if model == "m" else "model_mismatch")
+        assert model == "m" or call.reply.error.member == node.name
 
 
 def test_a_cohorts_winner_is_its_reference_in_later_generations():

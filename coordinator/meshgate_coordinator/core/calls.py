@@ -46,9 +46,7 @@ def answer(job: Job, member: Member, call: m.Call) -> None:
         case m.Admit() if not _has_the_library(job, member, request.id_version):
             pass
         case _:
-            for outlier, problem in generation.call(wait, request):
-                if job.roster.find(outlier.profile.incarnation):
-                    job.refuse(outlier, problem)
+            job.refuse_all(generation.call(wait, request))
     return None
 
 

@@ -10,6 +10,7 @@ of events, which is why many reports of one failure make one new generation.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from meshgate._jobspec import JobSpec
@@ -92,10 +93,18 @@ class Job:
             self.end(cause, why, member.name, dismissal.diff)
 
     def refuse(self, member: Member, problem: Problem) -> None:
-        problem = replace(problem, member=member.name)
-        self.roster.note_refusal(problem)
-        self.history.note("refused", problem)
-        self.remove(member, problem, Cause.REFUSED, problem.message)
+        self.refuse_all([(member, problem)])
+
+    def refuse_all(self, refused: Sequence[tuple[Member, Problem]]) -> None:
+        """Each hears its own refusal before anyone hears that the generation has ended."""
+        for member, problem in refused:
+            problem = replace(problem, member=member.name)
+            self.roster.note_refusal(problem)
+            self.history.note("refused", problem)
+            self.roster.retire(member, problem)
+        for member, problem in refused:
+            if member.seat is not None:
+                self.end(Cause.REFUSED, problem.message, member.name, problem.diff)
 
     def evict(self, member: Member, cause: Cause = Cause.EVICTED) -> None:
         why = f"an operator {cause.value} {member.name}"
