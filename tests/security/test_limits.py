@@ -1,16 +1,20 @@
 """Past each limit the refusal is clear, and another job goes on. Slow ones are made smaller."""
 
+import contextlib
 import itertools
+import random
 
 import grpc
 import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+import meshgate
+from meshgate import LimitExceededError, ops
 from meshgate import _limits as limits
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import errors_pb2
-from tests.harness import wait_for
+from tests.harness import PATIENCE, toy_model, wait_for
 from tests.security.support import (
     BREAKABLE_STORE,
     MONITOR,
@@ -23,6 +27,7 @@ from tests.security.support import (
 )
 
 LONG = "x" * (limits.NAME + 1)
+MODEL_ROOM = 2000
 _call_ids = itertools.count(1)
 
 
@@ -241,3 +246,78 @@ def test_streams_wait_while_the_store_fails_and_nothing_is_lost(start, job):
     assert early == list(range(1001, 1050))
     assert late[0] == 0
     assert sorted(early + late) == [*range(101), *range(1001, 1101)]
+
+
+@pytest.fixture(scope="module")
+def crowded(start_for_module):
+    """Room for two jobs, three watchers and little data."""
+    return start_for_module(
+        JOBS=2, WATCHERS=3, WATCHERS_PER_JOB=2, STORED_BYTES=1000, MODEL_BYTES=MODEL_ROOM
+    )
+
+
+@pytest.fixture
+def operator(crowded):
+    """A client of `crowded`, where the job "beside" runs and must come to no harm."""
+    client = ops.Client(crowded.address, timeout=PATIENCE)
+    with Stream(crowded.address) as bystander:
+        bystander.send(hello("beside", name := f"w{next(_call_ids)}"))
+        generation = bystander.next("placement").generation
+        yield client
+        bystander.send(
+            call(name, generation=generation, set_value={"key": "k", "value": bytes(900)})
+        )
+        assert not bystander.next("reply").HasField("error")
+        for one in client.jobs().jobs:
+            client.delete(one.job)
+
+
+def test_too_many_jobs_until_one_goes(crowded, operator, job):
+    operator.apply("applied", topology="dp=1")
+    with pytest.raises(LimitExceededError, match="has 2 jobs, the limit"):
+        operator.apply(job, topology="dp=1")
+    with Stream(crowded.address) as stream:
+        stream.send(hello(job))
+        assert_refused(stream.next("dismissal"), 2)
+    operator.delete("applied")
+    operator.apply(job, topology="dp=1")
+    assert [one.job for one in operator.jobs().jobs] == ["beside", job]
+
+
+def test_too_many_stored_bytes(crowded, operator, job):
+    with Stream(crowded.address) as stream:
+        stream.send(hello(job))
+        generation = stream.next("placement").generation
+
+        def store(key, size):
+            stream.send(call(generation=generation, set_value={"key": key, "value": bytes(size)}))
+            return stream.next("reply")
+
+        assert not store("first", 600).HasField("error")
+        assert_refused(store("second", 600).error, 1000)
+        assert not store("small", 300).HasField("error")
+
+
+def test_too_many_bytes_of_model_specs(crowded, operator, job):
+    large = toy_model(noise=random.Random(0).randbytes(MODEL_ROOM).hex())
+    refusal = f"{MODEL_ROOM:,} bytes of specs, the limit"
+    with pytest.raises(LimitExceededError, match=refusal):
+        operator.apply(job, topology="dp=1", pinned_model=large)
+    with pytest.raises(LimitExceededError, match=refusal):
+        meshgate.join(crowded.address, job=job, topology="dp=1", model=large, timeout=PATIENCE)
+    operator.apply(job, topology="dp=1", pinned_model=toy_model())
+
+
+def test_too_many_watchers_of_a_job_or_of_all(operator, job):
+    operator.apply(job, topology="dp=1")
+    with contextlib.ExitStack() as watches:
+
+        def watch(name):
+            return next(watches.enter_context(contextlib.closing(operator.watch(name)))).status.job
+
+        assert [watch(job), watch(job)] == [job, job]
+        with pytest.raises(LimitExceededError, match=f'job "{job}" has 2 watchers, the limit'):
+            watch(job)
+        assert watch("beside") == "beside"
+        with pytest.raises(LimitExceededError, match="the coordinator has 3 watchers, the limit"):
+            watch("beside")
