@@ -544,7 +544,7 @@ class Call(google.protobuf.message.Message):
     @property
     def get_id(self) -> global___Communicator:
         """Replies with `ids` once the whole group is admitted. Errors: NOT_ADMITTED, FINISHED,
-        ID_LIBRARY.
+        ID_LIBRARY, and that of the communicator's last `declare` while it stands refused.
         """
 
     @property
