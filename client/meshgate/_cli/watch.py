@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import click
 
 from meshgate import _limits as limits
 from meshgate._cli import _output as out
+from meshgate._cli._screen import Screen
 from meshgate._cli.status import report
 from meshgate._errors import NotFoundError, UnavailableError, WaitTimeoutError
 from meshgate.ops import Client, to_dict
@@ -45,33 +47,44 @@ def watch(
     if timeout is not None and math.isnan(timeout):
         raise click.BadParameter("must be a number", param_hint="--timeout")
     shown, reason = "", f'nothing has been seen of job "{job}"'
+    screen = Screen()
+
+    def tell_of(outage: UnavailableError) -> None:
+        screen.freeze()
+        out.say(f"reconnecting: {outage}", err=True)
+
     try:
-        for reply in _follow(client, job, timeout, wait_for_it=until is not None):
+        for reply in _follow(client, job, timeout, tell_of, wait_for_it=until is not None):
             status, reason = reply.status, reply.status.reason
             if as_json:
                 out.say_json({**to_dict(status), "now": reply.now})
             elif sys.stdout.isatty():
-                click.clear()
-                out.say(f"{out.moment(reply.now)}  {report(status, reply.now)}")
+                screen.show(functools.partial(_dated_report, reply))
             elif shown != (shown := _gist(status)):
-                out.say(f"{out.moment(reply.now)}  {report(status, reply.now)}\n")
+                out.say(f"{_dated_report(reply)}\n")
             if until and status.state in _GOALS[until]:
                 return
             if until and status.state == pb.JOB_STATE_FAILED:
                 raise out.failure(out.hanging(status.last_ended.end.message), out.JOB_FAILED)
     except WaitTimeoutError:
         raise WaitTimeoutError(f"after {timeout:g} s, {out.hanging(reason)}") from None
+    finally:
+        screen.freeze()
 
 
 def _follow(
-    client: Client, job: str, timeout: float | None, wait_for_it: bool
+    client: Client,
+    job: str,
+    timeout: float | None,
+    on_outage: Callable[[UnavailableError], None],
+    wait_for_it: bool,
 ) -> Iterator[pb.WatchJobResponse]:
     deadline = timeout and time.monotonic() + timeout
     told = ""
     while True:
         left = deadline and deadline - time.monotonic()
         try:
-            for reply in client.watch(job, timeout=left, on_outage=_tell_of):
+            for reply in client.watch(job, timeout=left, on_outage=on_outage):
                 wait_for_it = False
                 yield reply
         except NotFoundError as error:
@@ -82,8 +95,9 @@ def _follow(
             time.sleep(_LOOK_FOR_THE_JOB_EVERY)
 
 
-def _tell_of(outage: UnavailableError) -> None:
-    out.say(f"reconnecting: {outage}", err=True)
+def _dated_report(reply: pb.WatchJobResponse, seconds_later: float = 0) -> str:
+    now = reply.now + seconds_later
+    return f"{out.moment(now)}  {report(reply.status, now)}"
 
 
 def _gist(status: pb.JobStatus) -> str:
