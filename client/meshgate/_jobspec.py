@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from math import lcm, prod
@@ -191,13 +191,17 @@ SETTINGS = {setting.name: setting for setting in fields(JobSpec)}
 SETTING_NAMES = ("order", *SETTINGS)  # `order` is read into the topology.
 
 
-def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Puts settings in normal form, dropping those that are None. Raises TypeError, ValueError."""
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
-        if name not in SETTING_NAMES:
-            close = difflib.get_close_matches(str(name), SETTING_NAMES, n=1)
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"there is no setting {name!r}{hint}")
+
+
+def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts settings in normal form, dropping those that are None. Raises TypeError, ValueError."""
+    check_names(given, SETTING_NAMES)
     values = {name: value for name, value in given.items() if value is not None}
     if (order := values.pop("order", None)) is not None:
         if "topology" not in values:

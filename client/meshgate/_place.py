@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import cached_property
 
 from meshgate import _background
+from meshgate._channel import Endpoint
 from meshgate._errors import InvalidRequestError, MeshgateError
-from meshgate._joining import Joining
+from meshgate._jobspec import SETTING_NAMES, check_names
+from meshgate._joining import _MEMBER_SETTINGS, Joining
 from meshgate._limits import checked_name
 from meshgate._rank import Rank
 from meshgate._topology import Topology
@@ -108,6 +110,7 @@ class GroupBase:
 def rank_for(until: str, model: object, settings: dict[str, object]) -> Rank:
     if until not in ("admitted", "placed"):
         raise ValueError(f'until must be "admitted" or "placed", not {until!r}')
+    check_names(settings, (*Endpoint.SETTINGS, *_MEMBER_SETTINGS, *SETTING_NAMES))
     if _background.was_left_in_a_parent():
         raise InvalidRequestError(
             "cannot join from a process that was forked after its parent called join, as gRPC does "

@@ -192,6 +192,13 @@ def test_settings_fall_back_to_variables(joiner, monkeypatch):
         assert (worker.name, worker.topology.ordered_dim_names) == ("from-env", ("tp", "dp"))
 
 
+@pytest.mark.parametrize(
+    ("typo", "meant"), [("timout", "timeout"), ("tokenfile", "token_file"), ("layer", "layers")]
+)
+def test_a_misspelt_argument_is_told_what_was_meant(joiner, typo, meant):
+    assert f"did you mean {meant!r}" in str(joiner.start(**{typo: 1}).exception(PATIENCE))
+
+
 def test_the_first_address_that_answers_is_used(joiner, coordinator):
     addresses = f"{free_address()}, {coordinator.address}"
 
