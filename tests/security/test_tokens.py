@@ -105,6 +105,10 @@ def test_a_tokens_file_is_the_same_however_it_was_saved(data):
     assert auth_tokens.parse(data) == auth_tokens.parse(GOOD.encode())
 
 
+def test_deleting_the_last_entry_leaves_no_tokens_and_not_an_unusable_file():
+    assert auth_tokens.parse(GOOD.replace(ENTRY, "").encode()) == []
+
+
 def test_values_that_yaml_would_take_for_numbers_stay_text():
     text = GOOD.replace("'a-*'", "007, no, 1e3").replace(DIGEST, "1" * 64)
     [grant] = auth_tokens.parse(text.encode())
@@ -118,6 +122,10 @@ def test_values_that_yaml_would_take_for_numbers_stay_text():
         (token_of("a"), "the keys `version` and `tokens`"),
         (GOOD.replace("version: 1", "version: 2"), "`version: 1`"),
         (GOOD.replace("'a-*'", "*"), "line 5; a pattern needs quotes"),
+        (GOOD.replace("    role", "\trole"), "line 4; it takes spaces, not a tab"),
+        (GOOD.replace("name: ", "name:\xa0"), "line 3; it has a no-break space"),
+        (f"```yaml\n{GOOD}```", "line 1; it has a Markdown fence"),
+        (GOOD.replace("    role", "   role"), "line 4; check its indentation"),
         (GOOD.replace("['a-*']", "a"), r"Expected `array`.*tokens\[0\].jobs"),
         (GOOD.replace("['a-*']", "[]"), "length >= 1"),
         (GOOD.replace("jobs", "job"), "unknown field `job`"),

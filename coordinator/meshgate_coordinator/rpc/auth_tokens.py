@@ -13,6 +13,13 @@ from meshgate import _limits as limits
 from meshgate_coordinator.rpc.auth import Caller, Role, UnidentifiedError
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=limits.NAME)]
+# The parser's own words may quote the file, and it often trips only on a later line.
+_SLIPS = {
+    r"(^|: |- |[\[,]) *\*": 'a pattern needs quotes, as in "*"',
+    "\t": "it takes spaces, not a tab",
+    "\xa0": "it has a no-break space",
+    "^```": "it has a Markdown fence",
+}
 
 
 class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,16 +50,15 @@ def parse(data: bytes) -> list[Grant]:
     try:
         document = yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(
-            f'it is not YAML at line {line}; a pattern needs quotes, as in "*"'
-        ) from None
+        raise ValueError(_complaint(error)) from None
     except (yaml.YAMLError, RecursionError):
         raise ValueError("it is not YAML text in UTF-8") from None
     if not isinstance(document, dict):
         raise ValueError("it must be YAML with the keys `version` and `tokens`")
     if document.get("version") != "1":
         raise ValueError("it must say `version: 1`; a later version needs a later coordinator")
+    if document.get("tokens") == "":  # Deleting the last entry must withdraw it too.
+        document["tokens"] = []
     try:
         grants = msgspec.convert(document, _File).tokens
     except msgspec.ValidationError as error:
@@ -67,6 +73,16 @@ def parse(data: bytes) -> list[Grant]:
             raise ValueError(f'"{names[digest]}" and "{grant.name}" are the same token')
         names[digest] = grant.name
     return grants
+
+
+def _complaint(error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    assert mark and mark.buffer
+    for number, line in enumerate(mark.buffer.split("\n")[: mark.line + 1], 1):
+        for pattern, cause in _SLIPS.items():
+            if re.search(pattern, line.partition("#")[0]):
+                return f"it is not YAML at line {number}; {cause}"
+    return f"it is not YAML at line {mark.line + 1}; check its indentation, quotes and brackets"
 
 
 class Tokens:
