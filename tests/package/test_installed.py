@@ -70,7 +70,9 @@ def wheel(tmp_path_factory):
 def test_it_runs_a_job_on_the_newest_dependencies(source, wheel, tmp_path, spawn, job):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    # Older pips take a git URL only if it names a host.
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost")
+    url = wheel.as_uri() if source == "wheel" else repository
     bin = install(tmp_path / "venv", f"meshgate[coordinator] @ {url}")
 
     coordinator = spawn([bin / "meshgate-coordinator", "--listen", "127.0.0.1:0"], cwd=tmp_path)
