@@ -13,15 +13,23 @@ import meshgate.torch
 
 STEPS = 30
 CHECKPOINT_EVERY = 5
+ATTEMPTS = 5
 
 
-def train(worker: meshgate.Worker, model: torch.nn.Module, args: argparse.Namespace) -> float:
+def train(
+    worker: meshgate.Worker,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    args: argparse.Namespace,
+) -> float:
     """Runs from the last checkpoint to the end, and returns the last loss."""
+    if worker.rank == 0 and not args.checkpoint.exists():
+        save(args.checkpoint, 0, model, optimizer)
+    worker.barrier("checkpoint is there")
     meshgate.torch.init_process_group(worker, "gloo", timeout=60)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     state = torch.load(args.checkpoint)
     model.load_state_dict(state["model"])
-    optimizer.load_state_dict(state.get("optimizer", optimizer.state_dict()))
+    optimizer.load_state_dict(state["optimizer"])
     place = f"rank {worker.rank} of generation {worker.generation}"
     print(f"{worker.name} is {place}, from step {state['step']}")
 
@@ -41,19 +49,14 @@ def train(worker: meshgate.Worker, model: torch.nn.Module, args: argparse.Namesp
             tensor /= worker.world_size
         optimizer.step()
         if worker.rank == 0 and (step + 1) % CHECKPOINT_EVERY == 0 and step + 1 < STEPS:
-            save(
-                args.checkpoint,
-                step=step + 1,
-                model=model.state_dict(),
-                optimizer=optimizer.state_dict(),
-            )
-    worker.barrier(
-        "trained"
-    )  # Nobody finishes while a failure could still call for a new generation.
+            save(args.checkpoint, step + 1, model, optimizer)
+    # Nobody finishes while a failure could still call for a new generation.
+    worker.barrier("trained")
     return loss.item()
 
 
-def save(path: Path, **state: object) -> None:
+def save(path: Path, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    state = {"step": step, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(state, draft := path.with_suffix(".draft"))
     draft.replace(path)
 
@@ -65,17 +68,18 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+    # Before there is a process group: the first optimizer imports modules that would keep it alive.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
     with meshgate.join(topology={"dp": 3}, model=model, grace=1) as worker:
-        while True:
+        for attempt in range(1, ATTEMPTS + 1):
             try:
-                if worker.rank == 0 and not args.checkpoint.exists():
-                    save(args.checkpoint, step=0, model=model.state_dict())
-                worker.barrier("checkpoint is there")
-                loss = train(worker, model, args)
+                loss = train(worker, model, optimizer, args)
                 break
-            except (RuntimeError, meshgate.GenerationEndedError):  # gloo raises RuntimeError.
-                print(f"{worker.name} has lost a peer")
+            except (RuntimeError, meshgate.GenerationEndedError) as error:
+                if attempt == ATTEMPTS:  # gloo raises RuntimeError, but so does a bug.
+                    raise
+                print(f"{worker.name} will rejoin: {error}")
             finally:
                 if dist.is_initialized():
                     dist.destroy_process_group()  # Frees the peers that still wait for this rank.
