@@ -10,8 +10,9 @@ COPY . /source
 # A private index goes in `--secret id=pip,src=pip.conf`, so that no layer keeps its password.
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
     python3 -m venv /opt/meshgate \
+    && /opt/meshgate/bin/pip uninstall --yes setuptools \
     && /opt/meshgate/bin/pip install --no-cache-dir '/source[coordinator,etcd]' ${PACKAGES} \
-    && /opt/meshgate/bin/pip uninstall --yes pip setuptools
+    && /opt/meshgate/bin/pip uninstall --yes pip
 
 FROM ${BASE}
 COPY --from=build /opt/meshgate /opt/meshgate
@@ -19,8 +20,7 @@ COPY --from=build /opt/meshgate /opt/meshgate
 RUN echo 'meshgate:x:65532:65532::/var/lib/meshgate:/bin/false' >>/etc/passwd \
     && echo 'meshgate:x:65532:' >>/etc/group \
     && install -d -o 65532 -g 65532 /var/lib/meshgate /etc/meshgate
-ENV PATH=/opt/meshgate/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
-    PYTHONUNBUFFERED=1
+ENV PATH=/opt/meshgate/bin:${PATH} PYTHONUNBUFFERED=1
 # By number, which is the only form that Kubernetes' runAsNonRoot can check.
 USER 65532:65532
 WORKDIR /var/lib/meshgate

@@ -34,6 +34,7 @@ class Image:
             make_base()
         empty = self.buildah("from", "scratch")
         self.buildah("add", empty, BASE, "/")
+        self.buildah("config", "--env=PATH=/usr/bin:/bin", empty)
         base = self.buildah("commit", "--quiet", "--rm", empty, "base")
         built = self._build(folder, base)
         self.config = json.loads(self.buildah("inspect", "--type=image", built))["OCIv1"]["config"]
@@ -51,6 +52,7 @@ class Image:
         self.buildah(
             *("build", "--isolation=chroot", "--pull-never", "--tag=meshgate"),
             *(f"--build-arg=BASE={base}", f"--secret=id=pip,src={config}"),
+            "--build-arg=PACKAGES=packaging pluggy",  # Small, and fetched for hatchling anyway.
             *(f"--volume={wheels}:/wheels:ro", ROOT),
         )
         return "meshgate"

@@ -50,7 +50,7 @@ def volume(cleanup):
 def test_it_is_not_root_and_holds_nothing_of_the_build(image, cleanup):
     script = """if True:
         import importlib.util, json, os
-        import meshgate_coordinator.store.etcd
+        import meshgate_coordinator.store.etcd, packaging, pluggy
         print(json.dumps([
             os.getuid(),
             [name for name in ("torch", "pip", "hatchling") if importlib.util.find_spec(name)],
@@ -101,7 +101,9 @@ def test_the_compose_file_runs_a_job_and_a_sidecar_joins_another(image, cleanup,
     assert not is_healthy()
     start("coordinator").expect("listening on")
     wait_for(is_healthy, "the health check")
-    start("dashboard")
+    # In a pod, the dashboard and the sidecar have nowhere to write but a shared volume.
+    read_only = [f"{volume()}:{path}:ro" for path in ("/tmp", "/var/tmp", "/var/lib/meshgate")]
+    start("dashboard", mounts=read_only)
     nodes = [start("node-0"), start("node-1")]
     assert [node.wait() for node in nodes] == [0, 0]
     assert rank_lines(nodes) == RANK_LINES
@@ -114,7 +116,7 @@ def test_the_compose_file_runs_a_job_and_a_sidecar_joins_another(image, cleanup,
     # The sidecar is inside the image, and its worker is outside.
     shared = volume()
     sidecar = "meshgate sidecar --dir /meshgate --job beside --topology dp=4 --nproc-per-node 4"
-    start("node-0", sidecar.split(), [f"{shared}:/meshgate"])
+    start("node-0", sidecar.split(), [*read_only, f"{shared}:/meshgate"])
     wait_for(Path(shared, "run").exists, "the wrapper")
     worker = spawn(["sh", f"{shared}/run", sys.executable, EXAMPLES / "train.py"])
     assert worker.wait() == 0, worker.output

@@ -149,6 +149,10 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- if ne .Values.service.type "ClusterIP" }}
+  # Keeps a client's own address, for the network policy to judge.
+  externalTrafficPolicy: Local
+  {{- end }}
   selector:
     {{- include "meshgate.selector" $this | nindent 4 }}
   # With no appProtocol, so that a proxy balances connections: a client leaves a standby by
