@@ -61,6 +61,10 @@ def edited(edit):
     return model
 
 
+def optimized(model):
+    return having(model, opt=torch.optim.SGD(model.parameters()))
+
+
 def trained(model):
     model(torch.arange(4)).sum().backward()
     return model
@@ -89,6 +93,7 @@ SAME = {
     "DataParallel": lambda: nn.DataParallel(Net()),
     "a whole float": lambda: Net(scale=1),
     "its device and rank": lambda: having(device=torch.device("cpu"), where="cuda:3", rank=3),
+    "its optimizer": lambda: optimized(Net()),
     "caches": lambda: having(last=torch.ones(3), unset=None, seen=[], _calls=7, lock=object()),
     "dropout declared last": lambda: edited(lambda m: m.add_module("act", m._modules.pop("act"))),
     "a hook": lambda: edited(lambda m: m.q.register_forward_hook(print)),
@@ -160,6 +165,8 @@ class PlainConfig:
         (PlainConfig(), PlainConfig(eps=1e-5), None),
         ({"a": {"b": 1}, "c": 2}, {"c": 2, "a": {"b": 3}}, "config.a.b"),
         (F.relu, F.gelu, "config"),
+        (Net().train, Net().eval, "config"),
+        (Net().forward, Net().forward, None),
         (lambda x: F.relu(x), lambda x: F.gelu(x), "config"),
         (lambda x: x * 0.5, lambda x: x * 0.25, "config"),
         (lambda x: x * 0.5, lambda y: y * 0.5, None),
@@ -174,6 +181,20 @@ class PlainConfig:
 def test_settings_of_every_sort(a, b, path):
     differences = found(having(nn.Module(), config=a), having(nn.Module(), config=b))
     assert [d[0] for d in differences] == ([path] if path else [])
+
+
+def test_a_script_s_arguments_say_where_it_runs_but_some_ranks_are_sizes():
+    def model(rank):
+        numbers = "ddp_rank ddp_local_rank LOCAL_RANK process_index world_size lora_rank dt_rank"
+        args = argparse.Namespace(
+            **dict.fromkeys(numbers.split(), rank),
+            **dict.fromkeys(["is_master", "is_main_process", "master_process"], rank == 0),
+            gpu_ids=[rank],
+            stages=[f"cuda:{rank}", "cpu"],
+        )
+        return having(nn.Module(), args=args)
+
+    assert [d[0] for d in found(model(0), model(1))] == ["args.dt_rank", "args.lora_rank"]
 
 
 def test_a_shared_config_is_recorded_once_so_one_pattern_ignores_it():

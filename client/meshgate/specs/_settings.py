@@ -18,7 +18,7 @@ import numbers
 import os
 import re
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 _MAX_NESTING = 6
@@ -28,8 +28,12 @@ _MAX_KEYS = 256
 _BARE_WORD = re.compile(r"(?!(true|false|null|nan|inf)$)[A-Za-z_][\w.+/-]*")
 _DEVICE = re.compile(r"(cpu|meta|mps)(:\d+)?|(cuda|gpu|xpu|npu|hpu|xla)(:\d+)?")
 _PLACEMENT = re.compile(
-    r"((local|global|node|world|group|dist|[dtpces]p|\w*parallel)_?)?rank|rank_id"
-    r"|(\w+_)?device(_(ids?|index|map|mesh|type))?|gpu(_id)?|\w*name_or_path"
+    # Not every "rank": lora_rank and dt_rank are sizes.
+    r"((\w*(local|global|parallel)|node|world|group|dist|my|process|[dtpces]p|ddp|fsdp)_?)?rank"
+    r"|rank_id|(local_)?(process_index|world_size)"
+    r"|is_(local_)?(main|master|chief|rank_?(0|zero))(_process)?|(main|master)_process"
+    r"|(\w+_)?device(s|_(ids?|index|map|mesh|type))?|gpu(s|_ids?)?|\w*name_or_path",
+    re.IGNORECASE,
 )
 _CONFIG_NAME = re.compile(r"(\w+_)?(config|cfg|conf|args|hparams|params|options|opts?)")
 
@@ -112,6 +116,10 @@ def _render_foreign(value: Any, depth: int) -> str | None:
         return dtype_name(value)
     if is_a(value, "numpy", "generic"):
         return render(value.item(), depth + 1)
+    if is_a(value, "omegaconf", "ListConfig"):
+        return render([_item(value, index) for index in range(len(value))], depth)
+    if isinstance(value, types.MethodType):
+        return render(value.__func__, depth)
     if isinstance(value, functools.partial):
         arguments = render([*value.args, value.keywords], depth + 1) or "[...]"
         return f"{render(value.func, depth + 1)}({arguments[1:-1]})"
@@ -143,7 +151,20 @@ def _render_function(function: Any, depth: int) -> str:
 
 
 def _is_placement(name: str, value: object) -> bool:
-    return bool(_PLACEMENT.fullmatch(name) or (isinstance(value, str) and _DEVICE.fullmatch(value)))
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return bool(_PLACEMENT.fullmatch(name)) or all(
+        isinstance(item, str) and _DEVICE.fullmatch(item) for item in items
+    )
+
+
+def _item(container: Any, key: object) -> Any:
+    """A Hydra configuration raises for a value that is unset, or refers to one out of reach."""
+    try:
+        return container[key]
+    except Exception as error:
+        if is_a(error, "omegaconf", "OmegaConfBaseException"):
+            return "???"
+        raise
 
 
 def _fields(name: str, value: Any) -> dict[str, Any] | None:
@@ -153,8 +174,9 @@ def _fields(name: str, value: Any) -> dict[str, Any] | None:
     if isinstance(value, Mapping):
         if not all(isinstance(key, str | int | float | tuple | enum.Enum) for key in value):
             return None
-        return {key if type(key) is str else str(render(key)): item for key, item in value.items()}
-    if isinstance(value, type):
+        return {key if type(key) is str else str(render(key)): _item(value, key) for key in value}
+    # These are no configurations, even under a name like `opt` or `args`.
+    if isinstance(value, type | Sequence) or is_a(value, "torch", "Optimizer"):
         return None
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
