@@ -87,13 +87,15 @@ def _init(worker: Worker, device_type: str, backend: str | None, timeout: float)
 def _open_store(worker: Worker, timeout: float) -> dist.Store:
     set_ups = _set_ups.setdefault(worker, Counter())
     key = f"meshgate.torch/store/{set_ups[worker.generation]}"
-    set_ups[worker.generation] += 1
-    # Either way, nobody goes on until every rank is admitted. A real ID is not spent on this.
+    # Either way, nobody goes on until every rank is admitted and here: torch's own wait names
+    # nobody, and ignores both Ctrl-C and the end of the generation. A real ID is not spent on this.
     if worker.id_kind == "random":
         secret = bytes(worker.group().unique_id(timeout=timeout))
+        worker.barrier(key, timeout=timeout)
     else:
         worker.group().declare(name=key, timeout=timeout)
         secret = str(worker.generation).encode()
+    set_ups[worker.generation] += 1
 
     patience = timedelta(seconds=timeout)
     if worker.rank == 0:

@@ -4,6 +4,9 @@ import os
 import re
 import sys
 
+import pytest
+
+import meshgate
 from tests.harness import BIN, ROOT, python
 
 
@@ -56,3 +59,16 @@ def test_a_device_mesh_follows_the_order_and_can_be_rebuilt_over_ipv6(spawn, sta
     for process in [spawn(python(script), variables) for _ in range(2)]:
         assert process.wait() == 0, process.output
         assert process.output.count("('tp', 'dp') True 3.0 77") == 2
+
+
+def test_setting_up_torch_names_a_late_rank_and_ends_with_the_generation(joiner):
+    from meshgate.torch import init_process_group
+
+    first, late = joiner.form(2, topology="dp=2")
+
+    for _ in range(2):  # A try that timed out does not count.
+        with pytest.raises(meshgate.WaitTimeoutError, match=r"store/0.* for rank 1 \(w-1\)"):
+            init_process_group(first, "gloo", timeout=1)
+    late.__exit__(None, OSError("no data"), None)
+    with pytest.raises(meshgate.GenerationEndedError, match="no data"):
+        init_process_group(first, "gloo")
