@@ -233,6 +233,23 @@ def test_torchscript_keeps_types_and_settings():
     assert found(model(0.1), torch.jit.script(model(0.2))) == [("2.p", "value", "0.1", "0.2")]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_model_keeps_its_types():
+    a, b = (
+        torch.jit.trace(nn.Sequential(nn.Linear(2, 2), act), torch.ones(2))
+        for act in (nn.ReLU(), nn.GELU())
+    )
+    assert found(a, b) == [("1", "type", "ReLU", "GELU")]
+    assert describe(a, weights=True).root.children["0"].children["weight"].checksum
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_weights_are_refused_not_passed_unread():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+    with pytest.raises(SpecError, match=r"before quantizing 0$"):
+        describe(model, weights=True)
+
+
 def test_values_count_only_when_asked_for():
     model = Net().bfloat16()
     stale = copy.deepcopy(model)
@@ -248,6 +265,8 @@ def test_values_count_only_when_asked_for():
 def test_what_is_no_model_is_a_type_error():
     with pytest.raises(TypeError, match="cannot describe"):
         describe(3)
+    with pytest.raises(TypeError, match="ModuleDict"):
+        describe([Net(), Net()])
 
 
 def test_the_digest_is_pinned_and_the_same_under_another_hash_seed():
@@ -305,3 +324,9 @@ def test_wrapping_and_sharding_neither_add_nor_hide_a_difference(how, mesh):
     other = having(k=nn.Linear(8, 8, bias=False))
     assert found(Net(), wrapped(how, Net(), mesh)) == []
     assert [d[:2] for d in found(Net(), wrapped(how, other, mesh))] == [("k.bias", "missing")]
+
+
+@pytest.mark.parametrize("how", ["tensor parallel", "FSDP1"])
+def test_values_must_be_taken_before_sharding(how, mesh):
+    with pytest.raises(SpecError, match="before sharding"):
+        describe(wrapped(how, Net(), mesh), weights=True)

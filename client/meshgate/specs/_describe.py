@@ -90,6 +90,11 @@ def _structure(model: object, weights: bool, has_call: bool) -> ModelSpec:
             return spec
     if has_call and callable(model):
         return ModelSpec(Module(getattr(model, "__name__", type(model).__name__)), "function")
+    if isinstance(model, list | tuple | dict):
+        raise TypeError(
+            f"cannot describe this {type(model).__name__}: give a state dict or a JAX pytree of "
+            "arrays, or put several models in one, such as torch's nn.ModuleDict"
+        )
     raise TypeError(
         f"cannot describe an object of type {type(model).__name__}: give a model of torch, TVM, "
         f"MindSpore, Paddle, JAX or Flax, or a path, or add an adapter under {ENTRY_POINTS!r}"

@@ -82,13 +82,22 @@ def describe_tensor(
     )
 
 
+def _too_late(step: str, path: str) -> SpecError:
+    return SpecError(
+        f"weights=True needs whole tensors: describe the model before {step} {path or 'it'}"
+    )
+
+
+def _is_packed(module: nn.Module) -> bool:
+    """torch's quantized layers keep their weights in objects that are no tensors."""
+    return any(type(value) is torch.ScriptObject for value in vars(module).values())
+
+
 def checksum_of(path: str, tensor: torch.Tensor) -> str:
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         raise no_values(path)
     if is_a(tensor, "torch", "DTensor"):
-        raise SpecError(
-            f"weights=True needs whole tensors: describe the model before sharding {path}"
-        )
+        raise _too_late("sharding", path)
     tensor = tensor.detach().cpu()
     if layout_of(tensor) != "dense":
         sparse = tensor.to_sparse(layout=torch.sparse_coo).coalesce()
@@ -144,8 +153,14 @@ class _ModuleWalk(Walk):
     def _module(self, path: str, module: Any, above: Above) -> Node:
         while (inner := _wrapped(module)) is not None:
             if is_a(module, "torch", "FullyShardedDataParallel") and module._has_params:
+                if self.weights:
+                    raise _too_late("sharding", path)
                 self._unflatten(module._flat_param)
             module = inner
+        if is_a(module, "torch", "TracedModule"):
+            module = module._actual_script_module
+        if self.weights and _is_packed(module):
+            raise _too_late("quantizing", path.removesuffix("._packed_params"))
         kind = kind_of(module, _KINDS)
         if is_a(module, "torch", "RecursiveScriptModule"):
             name, values = module.original_name, _scripted_attributes(module)
