@@ -12,12 +12,15 @@ from aetcd import rpc
 import meshgate
 from meshgate import _background, ops
 from meshgate_coordinator.store import etcd as etcd_store
+from meshgate_coordinator.store.etcd.location import Location
 from tests.conftest import Joiner
 from tests.harness import PATIENCE, in_thread, wait_for
 from tests.relay import Relay
 from tests.stores.cluster import Replica
 from tests.stores.service import Service
 from tests.stores.traffic import Sight, Traffic, broken_promises
+
+OLDEST = rpc.RangeRequest(key=b"-", revision=1)
 
 
 @pytest.fixture
@@ -209,14 +212,36 @@ def test_a_full_etcd_acknowledges_nothing_until_it_is_given_room(start_etcd, sta
     assert worker.generation == 1
 
 
-async def test_old_history_is_compacted(start_etcd, opened):
+@pytest.mark.parametrize(("neighbour", "options"), [(None, {}), ("/other", {"history": 1})])
+async def test_history_is_compacted_when_alone_or_when_asked_for(
+    start_etcd, opened, monkeypatch, neighbour, options
+):
+    monkeypatch.setattr(Location, "history", 1)
     etcd = start_etcd(size=1)
-    old = rpc.RangeRequest(key=b"-", revision=etcd.put("-", b"").header.revision)
-    await opened(etcd.url(history=1)).acquire()
+    if neighbour:
+        etcd.put(neighbour, b"")
+    await opened(etcd.url(**options)).acquire()
     refusal = await asyncio.to_thread(
-        wait_for, lambda: in_thread(etcd.call, "KV", "Range", old).exception()
+        wait_for, lambda: in_thread(etcd.call, "KV", "Range", OLDEST).exception()
     )
     assert refusal.code() == grpc.StatusCode.OUT_OF_RANGE
+
+
+@pytest.mark.parametrize("neighbour", ["/a", "/team/nested/@leader", "hidden by a login"])
+async def test_by_default_the_history_of_a_shared_cluster_is_left_alone(
+    start_etcd, opened, monkeypatch, caplog, tmp_path, neighbour
+):
+    monkeypatch.setattr(Location, "history", 1)
+    etcd, options = start_etcd("--bcrypt-cost", 4, size=1), {}
+    etcd.put(neighbour, b"")
+    if "login" in neighbour:
+        etcd.require_login("meshgate", "secret", "team")
+        etcd.log_in()
+        (tmp_path / "password").write_text("secret")
+        options = {"user": "meshgate", "password_file": tmp_path / "password"}
+    await opened(etcd.url("team", **options)).acquire()
+    await asyncio.to_thread(wait_for, lambda: "not compacting etcd's history" in caplog.text)
+    assert not in_thread(etcd.call, "KV", "Range", OLDEST).exception()
 
 
 async def test_a_busy_event_loop_keeps_the_lease_and_a_hung_one_gives_it_up(

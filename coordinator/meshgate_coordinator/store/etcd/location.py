@@ -33,6 +33,8 @@ class Location:
     password_file: Path | None = None
     lease: int = 5
     history: int | None = 300
+    compacts_others: bool = False
+    """Compaction cannot be kept to a prefix, so it touches others' keys only when asked to."""
 
     @classmethod
     def parse(cls, text: str) -> Location:
@@ -55,6 +57,7 @@ class Location:
             user=options.get("user"),
             lease=_seconds(options, "lease", cls.lease, 2, 300),
             history=None if keeps_all else _seconds(options, "history", cls.history, 1, 10**7),
+            compacts_others="history" in options and not keeps_all,
             **files,
         )
 

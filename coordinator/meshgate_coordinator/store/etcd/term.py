@@ -47,6 +47,7 @@ class Term:
         self._trouble: str | None = None
         self._end: str | None = None
         self._resigned = threading.Event()
+        self._history = location.history
         self._history_mark: tuple[float, int] | None = None
 
     def begin(self, holder: str, is_alive: Callable[[], bool]) -> None:
@@ -134,10 +135,18 @@ class Term:
 
     def _compact(self, etcd: Connection, revision: int) -> None:
         """By default etcd keeps every old value, until it is full and takes no more writes."""
-        now, history = time.monotonic(), self._location.history
+        now, history = time.monotonic(), self._history
         marked_at, marked = self._history_mark = self._history_mark or (now, revision)
         if history and now - marked_at >= history:
             self._history_mark = now, revision
+            if not self._location.compacts_others and self._may_have_neighbours(etcd):
+                self._history = None
+                log.warning(
+                    "not compacting etcd's history, since others may have keys there. etcd fills "
+                    "up unless something does: give it --auto-compaction-retention and add "
+                    "history=keep to the store's URL, or add history=300 to compact all keys"
+                )
+                return
             try:
                 etcd.call("KV", "Compact", rpc.CompactionRequest(revision=marked))
             except RefusedError as error:
@@ -147,6 +156,16 @@ class Term:
                         "and add history=keep to the store's URL: %s",
                         error,
                     )
+
+    def _may_have_neighbours(self, etcd: Connection) -> bool:
+        mine = self._location.name("")
+        # As the end of a range, a zero byte means no end.
+        outside = ((b"\0", mine), (mine + b"\xff", b"\0"))
+        requests = (rpc.RangeRequest(key=a, range_end=b, count_only=True) for a, b in outside)
+        try:
+            return any(etcd.call("KV", "Range", request).count for request in requests)
+        except RefusedError:  # This user may not look.
+            return True
 
 
 def put(key: bytes, value: bytes, lease: int = 0) -> Any:
