@@ -1,6 +1,7 @@
 import os
 import re
 import secrets
+import signal
 import socket
 
 import pytest
@@ -13,6 +14,9 @@ from tests.harness import PATIENCE, Coordinator, Process, in_thread, results, wa
 for name in list(os.environ):
     if re.match("MESHGATE_|SLURM_|LWS_|JOB_COMPLETION_INDEX|LOCAL_RANK|GROUP_RANK", name):
         del os.environ[name]
+# Started in the background of a script, pytest ignores Ctrl-C, and so would its children.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 LOOPBACK = socket.if_indextoname(1)
 os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 

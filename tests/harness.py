@@ -1,5 +1,6 @@
 """Real processes on loopback, and ways to wait for them without sleeping a fixed time."""
 
+import concurrent.futures
 import contextlib
 import os
 import re
@@ -10,7 +11,6 @@ import sys
 import textwrap
 import threading
 import time
-from concurrent.futures import Future
 from pathlib import Path
 
 from meshgate.specs import ModelSpec, Module, Tensor
@@ -30,7 +30,7 @@ def wait_for(condition, what="the condition", patience=PATIENCE):
 
 
 def in_thread(function, *args, **kwargs):
-    future = Future()
+    future = concurrent.futures.Future()
 
     def run():
         try:
@@ -104,7 +104,7 @@ class Process:
         try:
             code = self.popen.wait(patience)
             self._reading.result(PATIENCE)
-        except (subprocess.TimeoutExpired, TimeoutError):
+        except (subprocess.TimeoutExpired, concurrent.futures.TimeoutError):
             raise AssertionError(f"the process did not end:\n{self.output}") from None
         return code
 
