@@ -1,14 +1,18 @@
 """Real agents, and small workers for them."""
 
+import contextlib
 import os
 import re
 import textwrap
 from pathlib import Path
 
-from tests.harness import BIN, python
+from meshgate import MeshgateError, ops
+from tests.harness import BIN, python, wait_for
 
 # Says where it is, and then runs until a file appears.
 IDLE = 'echo "up $RANK gen $MESHGATE_GENERATION pid $$"; until [ -e "$0" ]; do sleep 0.05; done'
+# Leaves a daemon behind, in a session of its own.
+STRAY = """echo "stray $(setsid sh -c 'echo $$; exec sleep 600 >&- 2>&-' &)" """
 
 
 class Nodes:
@@ -27,6 +31,17 @@ class Nodes:
 
     def form(self, count, flags, command, **options):
         return [self.run(f"node-{index}", flags, command, **options) for index in range(count)]
+
+    def wait_until_here(self, *names):
+        """Gives the job's status. An agent's own first report would take 3 s."""
+        client = ops.Client(self.coordinator)
+
+        def are_here():
+            with contextlib.suppress(MeshgateError):  # There is no such job yet.
+                return len(client.members(self.job, names=names).members) == len(names)
+
+        wait_for(are_here, f"{names} to join")
+        return client.status(self.job).status
 
 
 def sh(script, *arguments):

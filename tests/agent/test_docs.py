@@ -45,13 +45,6 @@ def test_run_on_two_nodes(nodes, tmp_path):
     assert ranks_in(output) == [f"{rank} of 4" for rank in range(4)]
 
 
-def test_the_listed_variables_are_set(nodes, tmp_path):
-    table = re.findall(r"(?m)^\| (?:torch|Paddle|`join`) \|(.*)", page("run.md"))
-    listed = set(re.findall(r"`(\w+)`", "".join(table)))
-    output = finished(nodes.run("a", "--topology dp=1", ["env"]))
-    assert len(listed) > 20 and listed <= set(re.findall(r"(?m)^(\w+)=", output))
-
-
 def test_sidecar(nodes, tmp_path, request):
     volume = tempfile.mkdtemp()
     request.addfinalizer(lambda: shutil.rmtree(volume, ignore_errors=True))

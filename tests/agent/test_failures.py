@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 
 import pytest
 
 from meshgate._address import interface_of
 from meshgate._scheduler import Scheduled
-from tests.agent.nodes import IDLE, Nodes, finished, is_alive, joining, pid_of, sh
+from tests.agent.nodes import IDLE, STRAY, Nodes, finished, is_alive, joining, pid_of, sh
+from tests.harness import python, wait_for
 
 
 def test_every_node_is_told_the_first_cause_and_passes_on_its_code(nodes, tmp_path):
@@ -45,6 +45,21 @@ def test_all_restart_in_a_new_generation_up_to_the_limit(nodes, tmp_path):
         assert "try 2 gen 3" in agent.output and "try 3" not in agent.output
 
 
+def test_what_has_left_its_process_group_does_not_outlive_its_generation(nodes, tmp_path):
+    worker = sh(
+        f"""
+        [ "$MESHGATE_GENERATION" = 2 ] || {{ {STRAY}; exit 1; }}
+        {IDLE}""",
+        tmp_path / "done",
+    )
+    agent = nodes.run("a", "--topology dp=1 --max-restarts 1", worker)
+    pid_of(agent, 0, 2)
+    stray = agent.expect(r"stray (\d+)")[1]
+    wait_for(lambda: not is_alive(stray))
+    (tmp_path / "done").touch()
+    finished(agent)
+
+
 def test_an_exception_reaches_a_waiting_peer_and_its_traceback_is_not_cut_off(nodes):
     script = """
         with meshgate.join() as worker:
@@ -66,8 +81,7 @@ def test_a_spare_replaces_a_killed_agent_and_the_survivor_keeps_its_rank(nodes, 
     a, b = nodes.form(2, flags, worker)
     pid_of(a, 0), pid_of(b, 1)
     spares = [nodes.run(name, flags, worker) for name in ("spare-0", "spare-1")]
-    for spare in spares:
-        spare.expect("has waited")
+    nodes.wait_until_here("spare-0", "spare-1")
     a.signal(signal.SIGKILL)
     b.expect("node-0 was lost")
     pid_of(b, 1, 2)
@@ -91,6 +105,14 @@ def test_a_frozen_agent_is_named_and_rejoins_when_it_thaws(spawn, start_coordina
     finished(a, b)
 
 
+IMPATIENT = """
+from meshgate._agent import server
+from meshgate._cli import main
+server._OPTIONS = [(name, 2000 if "timeout" in name else value) for name, value in server._OPTIONS]
+main()
+"""
+
+
 def test_a_frozen_rank_that_has_joined_is_named(nodes):
     script = """
         worker = meshgate.join()
@@ -99,7 +121,8 @@ def test_a_frozen_rank_that_has_joined_is_named(nodes):
         worker.barrier()
     """
     flags = "--topology dp=2 --nproc-per-node 2 --grace 0.1 --stop-timeout 0"
-    agent = nodes.run("a", flags, joining(script))
+    flags += f" --coordinator {nodes.coordinator} --job {nodes.job} --name a"
+    agent = nodes.spawn(python(IMPATIENT, "run", *flags.split(), "--", *joining(script)))
     assert agent.wait() != 0 and "rank 1 (a) failed: it is frozen" in agent.output
 
 
@@ -159,10 +182,10 @@ def test_name_and_run_come_from_the_scheduler(variables, name, run_id):
 
 def test_nodes_of_7_and_8_ranks_never_start(nodes):
     eight = nodes.run("eight", "--topology dp=56 --nproc-per-node 8", sh("echo started"))
-    eight.expect("has 8 of 56 ranks")
+    assert "has 8 of 56 ranks" in nodes.wait_until_here("eight").reason
     seven = nodes.run("seven", "--topology dp=56 --nproc-per-node 7", sh("echo started"))
-    assert seven.wait() == 1 and "nproc_per_node 7 where the job has 8" in seven.output
     odd = nodes.run("odd", "--topology dp=15 --nproc-per-node 8", sh("echo started"))
+    assert seven.wait() == 1 and "nproc_per_node 7 where the job has 8" in seven.output
     assert odd.wait() == 1 and "cannot fill exactly" in odd.output
     assert "started" not in eight.output + seven.output + odd.output
 
@@ -191,12 +214,6 @@ def test_ipv6_and_no_dns(spawn, start_coordinator, tmp_path):
     variables = {"PYTHONPATH": os.fspath(tmp_path)}
     output = finished(*nodes.form(2, "--topology dp=2", joining(script), env=variables))
     assert output.count("sum 3 ::1 ::1") == 2
-
-
-def test_gloo_is_told_the_interface_so_that_it_needs_no_dns(nodes, monkeypatch):
-    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
-    output = finished(nodes.run("a", "--topology dp=1", sh('echo "on $GLOO_SOCKET_IFNAME."')))
-    assert f"on {socket.if_indextoname(1)}." in output
 
 
 def test_advertise_overrides_the_address_and_a_loopback_master_is_named(nodes, tmp_path):

@@ -13,8 +13,8 @@ from meshgate._address import PortReservation, split_address
 from meshgate._cli import main
 from meshgate._jobspec import SETTING_NAMES
 from meshgate._joining import _MEMBER_SETTINGS
-from tests.agent.nodes import IDLE, children_of, finished, is_alive, model_file, pid_of, sh
-from tests.harness import BIN, cli, python, wait_for
+from tests.agent.nodes import IDLE, STRAY, children_of, finished, is_alive, model_file, pid_of, sh
+from tests.harness import BIN, ROOT, cli, python, wait_for
 
 SAVE_VARIABLES = 'env > "$0/$RANK"'
 DDP = """
@@ -38,7 +38,8 @@ def test_an_unmodified_ddp_script_trains_across_two_agents(nodes):
     assert output.count("mean gradient 1.5") == 2
 
 
-def test_ranks_are_contiguous_and_have_their_variables(nodes, tmp_path):
+def test_ranks_are_contiguous_and_have_their_variables(nodes, tmp_path, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     flags = f"--topology dp=2,tp=2 --nproc_per_node 2 --model {model_file(tmp_path, 'F32')}"
     finished(*nodes.form(2, flags, sh(SAVE_VARIABLES, tmp_path)))
     ranks = [saved_variables(tmp_path, rank) for rank in range(4)]
@@ -57,6 +58,12 @@ def test_ranks_are_contiguous_and_have_their_variables(nodes, tmp_path):
     assert len(set(each("MESHGATE_UNIQUE_ID"))) == 1
     tp = each("MESHGATE_UNIQUE_ID_TP")
     assert tp[0] == tp[1] != tp[2] == tp[3] and re.fullmatch("[0-9a-f]{256}", tp[0])
+    assert set(each("GLOO_SOCKET_IFNAME")) == {socket.if_indextoname(1)}  # So it needs no DNS.
+
+    page = (ROOT / "docs/run.md").read_text()
+    rows = re.findall(r"(?m)^\| (?:torch|Paddle|`join`) \|(.*)", page)
+    listed = set(re.findall(r"`(\w+)`", "".join(rows)))
+    assert len(listed) > 20 and listed <= ranks[0].keys()
 
 
 def test_the_agents_own_variables_do_not_reach_its_ranks(nodes, tmp_path):
@@ -81,16 +88,19 @@ def test_a_laptop_needs_no_coordinator_and_output_can_be_prefixed(tmp_path):
 
 
 def test_a_killed_agent_leaves_nothing_behind(spawn, tmp_path):
-    worker = sh(f'sleep 600 & echo "child $! $MESHGATE_COORDINATOR"; {IDLE}', tmp_path / "never")
+    bare_child = 'env -i sleep 600 & echo "child $! $MESHGATE_COORDINATOR"'
+    worker = sh(f"{bare_child}; {STRAY}; {IDLE}", tmp_path / "never")
     agent = spawn([BIN / "meshgate", "run", "--", *worker])
     child, path = agent.expect(r"child (\d+) unix:(\S+)").groups()
     rank, folder = pid_of(agent, 0), Path(path).parent
+    stray = agent.expect(r"stray (\d+)")[1]
+    assert is_alive(stray) and is_alive(child)
     assert folder.stat().st_mode & 0o077 == 0
 
     started = children_of(agent.pid)
     assert rank in started and len(started) == 3  # With the coordinator and the guard.
     agent.signal(signal.SIGKILL)
-    wait_for(lambda: not any(map(is_alive, [*started, child])) and not folder.exists())
+    wait_for(lambda: not any(map(is_alive, [*started, child, stray])) and not folder.exists())
 
 
 def test_signals_are_passed_on_and_so_is_the_exit_code(nodes, tmp_path):
@@ -114,7 +124,7 @@ def test_a_process_that_ignores_sigterm_is_killed(nodes, tmp_path):
 
 def test_ctrl_c_while_waiting_frees_the_seat(nodes):
     waiting = nodes.run("a", "--topology dp=2", ["true"])
-    wait_for(lambda: cli("status", nodes.job, "--coordinator", nodes.coordinator).returncode == 0)
+    nodes.wait_until_here("a")
     waiting.signal(signal.SIGINT)
     assert waiting.wait() == 130 and "Traceback" not in waiting.output
     late = nodes.run("b", "--topology dp=2 --timeout 0.5", ["true"])

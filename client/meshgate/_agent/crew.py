@@ -53,9 +53,7 @@ class Crew:
     async def run(self, guard: Guard, command: Sequence[str], prefix_output: bool) -> None:
         """Returns once no process is left."""
         inherited = self._assignment.defaults() | inheritable(os.environ)
-        if (
-            not _has_accelerator()
-        ):  # As its own launcher does. Paddle has no process group otherwise.
+        if not _has_accelerator():  # Paddle has no process group otherwise.
             inherited.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
         if prefix_output:
             inherited.setdefault("PYTHONUNBUFFERED", "1")

@@ -154,6 +154,7 @@ class Launcher(Keeper):
                     return shell_code(crew.first_bad_code)
                 return shell_code((end and end.exit_code) or crew.exit_code or 1)
             log.info("meshgate: starting again (%d of %d restarts)", restarts, launch.max_restarts)
+            await guard.kill_strays()
 
     async def _work(self, crew: Crew, guard: Guard) -> None:
         self._crew = crew

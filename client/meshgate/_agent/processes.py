@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import threading
@@ -20,12 +21,24 @@ _CHUNK = 1 << 16
 # Its children may hold a dead process's pipes open, and its peers must hear of the death now.
 _LAST_WORDS_SECONDS = 0.05
 
+# Some launchers and daemons leave their process group, but they keep their environment. Killing
+# takes several rounds if one forks meanwhile.
+_MARK = "MESHGATE_AGENT"
+_KILL_STRAYS = """
+for _ in 1 2 3; do
+    strays=$(grep -lsF -- "$1" /proc/[0-9]*/environ | cut -d/ -f3)
+    [ -n "$strays" ] || break
+    kill -s KILL $strays
+done
+"""
+
 # The agent writes its children's groups on a line whenever they change. However it ends, its end
 # of the pipe closes.
-_GUARD = """
+_GUARD = f"""
 trap '' HUP INT TERM
 while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done
+{_KILL_STRAYS}
 rm -rf -- "$0"
 """
 
@@ -33,19 +46,14 @@ _writing = {1: threading.Lock(), 2: threading.Lock()}
 
 
 class Guard:
-    """Kills the agent's process groups, and removes its folder, even after `kill -9`."""
+    """Kills what the agent has started, and removes its folder, even after `kill -9`."""
 
     def __init__(self, folder: Path) -> None:
+        self.mark = {_MARK: secrets.token_hex(12)}
+        """For the environment of a process whose descendants must all be found."""
+        self._folder = folder
         self._groups: set[int] = set()
-        self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-            env={"PATH": os.defpath},
-        )
+        self._shell = self._run(_GUARD)
 
     def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         child = subprocess.Popen(command, start_new_session=True, **options)
@@ -57,8 +65,23 @@ class Guard:
         signal_group(child, signal.SIGKILL)
         self._watch(self._groups - {child.pid})
 
+    async def kill_strays(self) -> None:
+        """Those of one generation could hold the GPUs that the next needs."""
+        await in_thread(self._run(_KILL_STRAYS).communicate)
+
     def close(self) -> None:
         self._shell.communicate()
+
+    def _run(self, script: str) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", script, self._folder, f"{_MARK}={self.mark[_MARK]}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+            env={"PATH": os.defpath},
+        )
 
     def _watch(self, groups: set[int]) -> None:
         assert self._shell.stdin
@@ -133,7 +156,7 @@ class RankProcess:
         self._guard = guard
         self._child = child = guard.start(
             command,
-            env=environment,
+            env={**environment, **guard.mark},
             stdout=subprocess.PIPE if prefix else None,
             stderr=subprocess.PIPE,
         )
