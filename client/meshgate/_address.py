@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 
 DEFAULT_PORT = 29600
+HOST_FILE = "agent.host"
+"""Beside a sidecar's socket: its node's address, for a worker that was given no variables."""
 
 _SIOCGIFADDR = 0x8915
 
@@ -46,7 +48,8 @@ def read_addresses(text: str) -> tuple[str, ...]:
 def own_host(toward: str) -> str:
     """This machine's IP address on the route to another. Needs no DNS if that is an IP address."""
     if toward.startswith("unix:"):
-        return "127.0.0.1"
+        told = Path(toward.removeprefix("unix:")).with_name(HOST_FILE)
+        return told.read_text() if told.exists() else "127.0.0.1"
     failure = None
     for family, kind, _, _, target in socket.getaddrinfo(
         *split_address(toward), type=socket.SOCK_DGRAM

@@ -14,6 +14,7 @@ from importlib import resources
 from pathlib import Path
 from typing import IO
 
+from meshgate._address import HOST_FILE
 from meshgate._agent.assignment import Assignment
 from meshgate._errors import InvalidRequestError
 
@@ -121,6 +122,7 @@ class Volume:
         for old in map(Ticket, self.path.glob("generation-*-*")):
             if old.path != ticket.path and not old.is_in_use:
                 shutil.rmtree(old.path, ignore_errors=True)
+        _write(self.path / HOST_FILE, assignment.host).close()
         _write(self.path / "assignment.json", json.dumps(assignment.to_json(), indent=2)).close()
         self._assignment = _write(self.path / "assignment.env", _as_shell(assignment, ticket))
 
