@@ -18,6 +18,7 @@ from meshgate import _errors as errors
 from meshgate import _limits as limits
 from meshgate._address import own_host
 from meshgate._joining import Joining, read_timeout
+from meshgate._master import reveal_master
 from meshgate._member import Member
 from meshgate._membership import View
 from meshgate._readers import named
@@ -222,6 +223,8 @@ class Rank(Member):
         self._agreed = {}
         self._minted = {key: task for key, task in self._minted.items() if not task.done()}
         self.changed()
+        if admitted and view.placement.gated and self.address.startswith("unix:"):
+            await reveal_master(self, view, self.own_host(), timeout)
 
     async def _ask(self, view: View, call: pb.Call, timeout: float | None) -> pb.Reply:
         self._refuse_if_forked()

@@ -3,6 +3,7 @@
 import re
 
 from tests.agent.nodes import finished, joining, model_file, sh
+from tests.harness import ROOT
 
 JOIN_WITH_MODEL = """
     say("address at start:", "MASTER_ADDR" in os.environ)
@@ -10,6 +11,7 @@ JOIN_WITH_MODEL = """
         with meshgate.join(model=sys.argv[1]) as worker:
             say("id", worker.group().unique_id().hex())
     except meshgate.MeshgateError as error:
+        say("address at the end:", "MASTER_ADDR" in os.environ)
         say(type(error).__name__, [difference.found for difference in error.differences])
         raise
 """
@@ -52,9 +54,22 @@ def test_a_script_with_another_model_gets_its_node_refused_and_nobody_an_address
     for agent in (odd, *others):
         assert agent.wait() == 1
         assert "address at start: False" in agent.output and "\nid " not in agent.output
+        assert "address at the end: False" in agent.output
         assert "node-0 was refused" in agent.output
     assert "ModelMismatchError ['float16']" in odd.output
     assert all("GenerationEndedError ['float16']" in agent.output for agent in others)
+
+
+def test_in_a_gated_job_admission_brings_the_masters_address(nodes, tmp_path):
+    script = """
+        assert "MASTER_ADDR" not in os.environ
+        with meshgate.join(model=sys.argv[1]):
+            exec(open(sys.argv[2]).read())
+        assert os.environ["PADDLE_MASTER"] == "{MASTER_ADDR}:{MASTER_PORT}".format(**os.environ)
+    """
+    worker = joining(script, model_file(tmp_path, "F32"), ROOT / "deploy/examples/train.py")
+    output = finished(*nodes.form(2, "--topology dp=2 --require-model", worker))
+    assert output.count("the ranks add up to 1") == 2
 
 
 def test_a_model_flag_is_checked_before_anything_starts(nodes, tmp_path):

@@ -14,6 +14,7 @@ from tests.harness import wait_for
 
 JOINED = """
     worker = meshgate.join()
+    say("peers dial", worker._rank.own_host())
     while True:
         say("up", worker.rank, "gen", worker.generation, "pid", os.getpid())
         try:
@@ -179,17 +180,38 @@ def test_a_worker_that_never_starts_loses_its_seat(pod):
 def test_a_wrapped_worker_passes_the_gate_through_the_socket(pod, tmp_path):
     only = pod("a", "--topology dp=2 --nproc-per-node 2 --require-model")
     script = """
+        assert "MASTER_ADDR" not in os.environ
         with meshgate.join(model=sys.argv[1]) as worker:
-            say(worker.rank, "MASTER_ADDR" in os.environ, len(bytes(worker.group().unique_id())))
+            say(worker.rank, os.environ["MASTER_ADDR"], len(bytes(worker.group().unique_id())))
     """
     output = finished(only.work(*joining(script, model_file(tmp_path, "F32"))))
-    assert sorted(output.splitlines()) == ["0 False 128", "1 False 128"]
+    assert sorted(output.splitlines()) == ["0 127.0.0.1 128", "1 127.0.0.1 128"]
+
+
+def test_a_sidecar_can_restart_after_its_ranks_have_passed_the_gate(pod, tmp_path):
+    a, b = (pod(f"node-{n}", "--topology dp=2 --require-model --grace 120") for n in range(2))
+    script = """
+        with meshgate.join(until="placed") as worker:
+            worker.admit(sys.argv[1])
+            say("admitted")
+            input()
+            worker.barrier()
+    """
+    command = joining(script, model_file(tmp_path, "F32"))
+    worker_a, worker_b = a.work(*command), b.work(*command)
+    worker_b.expect("admitted")
+    b.sidecar.kill()
+    b.start_sidecar().expect("holds 1 rank")
+    worker_a.tell(), worker_b.tell()
+    finished(worker_a, worker_b)
 
 
 def test_a_worker_with_meshgate_needs_no_wrapper(pod):
-    a, b = (pod(f"node-{index}", "--topology dp=2 --grace 120") for index in range(2))
+    flags = "--topology dp=2 --grace 120 --advertise 127.0.0.7"
+    a, b = (pod(f"node-{index}", flags) for index in range(2))
     worker_a, worker_b = a.work_unwrapped(), b.work_unwrapped()
     pid_of(worker_a, 0, 1), pid_of(worker_b, 1, 1)
+    assert "peers dial 127.0.0.7" in worker_a.output
 
     worker_a.tell("meet")
     a.sidecar.kill()

@@ -9,17 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meshgate._address import PortReservation, interface_of, split_address
+from meshgate._address import PortReservation, interface_of
 from meshgate._agent.node import Node
 from meshgate._channel import Endpoint
 from meshgate._jobspec import SETTING_NAMES
+from meshgate._master import master_variables
 from meshgate._membership import View
 from meshgate._names import counted, fold_numbers
 
 log = logging.getLogger("meshgate")
 
 JSON_VERSION = 1
-_PADDLE_ENDPOINTS = 4096  # Linux starts no process with a variable of more than 128 KiB.
 
 # The agent's settings and credentials are not its ranks'. Nor is what an outer launcher has set,
 # which in a gated job would be a way round the gate.
@@ -72,7 +72,7 @@ class Assignment:
         )
         if self.master is None:
             log.info(
-                "meshgate: the job is gated, so there is no MASTER_ADDR: each rank must call "
+                "meshgate: the job is gated, so a rank gets MASTER_ADDR only from "
                 "meshgate.join(model=...), unless its agent is given --model"
             )
 
@@ -87,7 +87,8 @@ class Assignment:
 
     def variables(self, rank: int) -> dict[str, str]:
         groups = self._own(rank), self._torchruns(rank), self._paddles(rank)
-        return {name: str(value) for group in groups for name, value in group.items()}
+        variables = {name: str(value) for group in groups for name, value in group.items()}
+        return variables | (master_variables(self.master, self.view, rank) if self.master else {})
 
     def to_json(self) -> dict[str, Any]:
         hello, view = self.node.state.hello, self.view
@@ -137,7 +138,7 @@ class Assignment:
     def _torchruns(self, rank: int) -> dict[str, object]:
         hello, ranks = self.node.state.hello, self.view.ranks
         world, size = self.view.topology.world_size, len(ranks)
-        variables: dict[str, object] = {
+        return {
             "RANK": rank,
             "LOCAL_RANK": rank - ranks[0],
             "WORLD_SIZE": world,
@@ -152,13 +153,10 @@ class Assignment:
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
-        if self.master:
-            variables["MASTER_ADDR"], variables["MASTER_PORT"] = split_address(self.master)
-        return variables
 
     def _paddles(self, rank: int) -> dict[str, object]:
         ranks, world = self.view.ranks, self.view.topology.world_size
-        variables: dict[str, object] = {
+        return {
             "PADDLE_TRAINER_ID": rank,
             "PADDLE_TRAINERS_NUM": world,
             "PADDLE_RANK_IN_NODE": rank - ranks[0],
@@ -167,20 +165,6 @@ class Assignment:
             "PADDLE_NNODES": world // len(ranks),
             "FLAGS_selected_gpus": rank - ranks[0],
         }
-        if self.master:
-            variables["PADDLE_MASTER"] = self.master
-            variables["PADDLE_CURRENT_ENDPOINT"] = _paddle_endpoint(rank, len(ranks), self.master)
-            if world <= _PADDLE_ENDPOINTS:
-                endpoints = (_paddle_endpoint(r, len(ranks), self.master) for r in range(world))
-                variables["PADDLE_TRAINER_ENDPOINTS"] = ",".join(endpoints)
-        return variables
-
-
-def _paddle_endpoint(rank: int, per_node: int, master: str) -> str:
-    """Paddle counts trainers and nodes by these. In dynamic mode it dials only the first."""
-    node, local_rank = divmod(rank, per_node)
-    host = f"node-{node}.invalid" if node else master.rpartition(":")[0]
-    return f"{host}:{6170 + local_rank}" if rank else master
 
 
 def _suffixes(axes: tuple[str, ...]) -> dict[str, str]:

@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 from meshgate import _errors as errors
 from meshgate import _limits as limits
-from meshgate._address import is_loopback, own_host, split_address
+from meshgate._address import own_host
 from meshgate._agent.resuming import Resuming
 from meshgate._joining import Joining
+from meshgate._master import find_master
 from meshgate._member import Member, new_incarnation
 from meshgate._membership import Membership, View
 from meshgate.v1 import coordinator_pb2 as pb
@@ -23,7 +24,6 @@ from meshgate.v1 import errors_pb2
 # A rank that has joined learns why its generation ended, and gets this long to say so and exit.
 NOTICE_SECONDS = 2.0
 
-_MASTER_KEY = "meshgate/master"
 _REPORT_PATIENCE = 10.0
 _PLANNED = ("resized", "drained", "evicted")
 
@@ -75,29 +75,15 @@ class Node(Member):
             raise errors.UnavailableError(str(error)) from None
 
     async def master(self, view: View, host: str, offer: Callable[[], str]) -> str | None:
-        """Where rank 0 will listen: `offer()`, on its node. None if the ranks may not know yet."""
-        if view.end or (view.placement.gated and not view.is_admitted):
+        """Where rank 0 will listen: `offer()`, on its node. None if that is for `join` to say."""
+        if view.end or (view.placement.gated and self.state.hello.admit_later):
             return None
-        rank, timeout = view.ranks[0], self.joining.timeout
-        call = pb.Call(generation=view.generation, rank=rank)
         try:
-            if rank == 0:
-                call.set_value.key, call.set_value.value = _MASTER_KEY, offer().encode()
-                with contextlib.suppress(errors.JobConflictError):  # Set before a restart.
-                    await self.call(call, timeout)
-                    return call.set_value.value.decode()
-            call.get_value.key, call.get_value.setter = _MASTER_KEY, 0
-            master = (await self.call(call, timeout)).value.decode()
+            return await find_master(self, view, host, offer, self.joining.timeout)
         except errors.MeshgateError:
             if view.end:
                 return None
             raise
-        if is_loopback(split_address(master)[0]) and not is_loopback(host):
-            raise errors.InvalidRequestError(
-                f"rank 0 is at {master}, which {host} cannot reach: start its node with "
-                "--advertise, or give it the coordinator's address as the other nodes have it"
-            )
-        return master
 
     def finish(self, view: View, rank: int) -> None:
         self._report(pb.Call(generation=view.generation, rank=rank, finish=pb.Finish()))
