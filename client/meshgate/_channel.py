@@ -32,6 +32,10 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     # A proxy that is set for the internet cannot reach the cluster.
     ("grpc.enable_http_proxy", 0),
+    # Each of these costs every connection, and serves bulk transfers or unary calls.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.enable_channelz", 0),
+    ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
 )

@@ -28,5 +28,8 @@ def server_options(keepalive: float) -> list[tuple[str, int]]:
         ("grpc.keepalive_permit_without_calls", 1),
         # A second coordinator would silently share the port, and get half of each job.
         ("grpc.so_reuseport", 0),
+        # Each of these costs every connection, and serves bulk transfers or debugging.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.enable_channelz", 0),
         ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ]
