@@ -39,8 +39,8 @@ etcd:
   passwordSecretName: ""
   # Seconds after which a silent coordinator is replaced.
   lease: 5
-  # Seconds of history to keep. Compaction covers all of etcd: if it is shared, say "keep".
-  history: 300
+  # Seconds of history to keep in all of etcd, or "keep". "" compacts only an etcd that is not shared.
+  history: ""
 
 # For jobs with mint=coordinator. The image needs the ranks' release of NCCL or FlagCX.
 mint:

@@ -107,6 +107,10 @@ def test_minting_opens_the_very_ports_that_the_kernel_picks_from():
     assert context["sysctls"] == [{"name": "net.ipv4.ip_local_port_range", "value": "40000 45000"}]
 
 
+def test_by_default_it_does_not_ask_to_compact_a_shared_etcd():
+    assert "history" not in yaml.safe_dump(render(ETCD))
+
+
 @pytest.mark.parametrize(("history", "text"), [(2_592_000, "2592000"), ("keep", "keep")])
 def test_etcds_history_reaches_the_url_as_typed(history, text):
     objects = render({"etcd": ETCD["etcd"] | {"history": history}})

@@ -54,7 +54,8 @@ securityContext:
 {{- define "meshgate.store" -}}
 {{- with .Values.etcd -}}
 {{- if .endpoints -}}
-etcd://{{ join "," .endpoints }}/{{ .prefix }}?lease={{ .lease }}&history={{ toJson .history | trimAll "\"" }}
+etcd://{{ join "," .endpoints }}/{{ .prefix }}?lease={{ .lease }}
+{{- if .history }}&history={{ toJson .history | trimAll "\"" }}{{ end }}
 {{- if .tlsSecretName }}&ca=/etc/meshgate/etcd-tls/ca.crt{{ end }}
 {{- if .clientCertificate }}&cert=/etc/meshgate/etcd-tls/tls.crt&key=/etc/meshgate/etcd-tls/tls.key{{ end }}
 {{- if .user }}&user={{ urlquery .user | replace "+" "%20" }}&password_file=/etc/meshgate/etcd-login/password{{ end }}
