@@ -41,13 +41,18 @@ def pytest_make_collect_report(collector):
     return _fail_if_skipped(collector.config, (yield))
 
 
+def _assert_no_traceback(log):
+    """A worker's own, which the coordinator quotes behind a bar, is another matter."""
+    assert not re.search(r"(?<!\| )Traceback", log), log
+
+
 @pytest.fixture(scope="session")
 def coordinator(tmp_path_factory):
     """Shared by all tests: use it with `job`, and do not stop it."""
     shared = Coordinator(tmp_path_factory.mktemp("coordinator"))
     yield shared
     assert shared.stop() == 0
-    assert "Traceback" not in shared.process.output, shared.process.output
+    _assert_no_traceback(shared.process.output)
 
 
 @pytest.fixture
@@ -62,7 +67,7 @@ def start_coordinator(tmp_path_factory):
     yield start
     for one in started:
         one.kill()
-        assert "Traceback" not in one.process.output, one.process.output
+        _assert_no_traceback(one.process.output)
 
 
 @pytest.fixture
