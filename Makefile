@@ -9,7 +9,7 @@ demo: $(VENV)/.ready
 	$(BIN)/python examples/gpt2/demo.py
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check
