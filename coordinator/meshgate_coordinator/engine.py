@@ -7,7 +7,9 @@ next, so a burst of any size costs a few writes.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
+import operator
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +33,8 @@ TICK = 0.1
 # A tick this late means that members may have been talking to a coordinator that was not listening.
 STALL = 0.5
 _SWEEP_EVERY = 60.0
+# Telling a large job takes a while, and other callers are served in between.
+_MEMBERS_PER_TURN = 64
 _WRITE_RETRY = 0.5
 
 
@@ -129,7 +133,7 @@ class Engine:
             elif effects.notices or effects.minting or waiting:
                 # Nothing to store, but what a deposed coordinator knows may no longer be so.
                 await self._write({})
-            self._carry_out(effects)
+            await self._carry_out(effects)
             for future in waiting:
                 if not future.done():
                     future.set_result(None)
@@ -153,9 +157,13 @@ class Engine:
                 return
             await asyncio.sleep(_WRITE_RETRY)
 
-    def _carry_out(self, effects: Effects) -> None:
-        for link, notice in effects.notices:
-            cast(Recipient, link.stream).deliver(link.incarnation, notice)
+    async def _carry_out(self, effects: Effects) -> None:
+        by_link = itertools.groupby(effects.notices, key=operator.itemgetter(0))
+        for count, (link, notices) in enumerate(by_link, 1):
+            for _, notice in notices:
+                cast(Recipient, link.stream).deliver(link.incarnation, notice)
+            if count % _MEMBERS_PER_TURN == 0:
+                await asyncio.sleep(0)
         for order in effects.minting:
             self.minters.obey(order)
         for job, event in effects.events:

@@ -16,6 +16,7 @@ from meshgate.v1 import coordinator_pb2
 from meshgate_coordinator.core.problems import Kind, Problem, RejectedError
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.rpc import decode, encode
+from meshgate_coordinator.rpc.arrivals import Arrivals
 from meshgate_coordinator.rpc.auth import ANYONE, Caller, Unidentified
 from meshgate_coordinator.rpc.auth_tokens import Grant, Tokens
 from meshgate_coordinator.rpc.backlog import Backlog
@@ -106,15 +107,15 @@ class Stage:
 
 
 def session_service(stage: Stage) -> grpc.GenericRpcHandler:
-    async def handle(_requests: object, context: Context) -> None:
-        await stage.serve(
-            context,
-            lambda caller: Session(stage.require_engine(), stage.backlog, context, caller).run(),
-        )
+    arrivals = Arrivals()
 
-    session: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
-        handle, response_serializer=_serialized
-    )
+    async def handle(_requests: object, context: Context) -> None:
+        def run(caller: Caller) -> Awaitable[None]:
+            return Session(stage.require_engine(), stage.backlog, context, caller).run(arrivals)
+
+        await stage.serve(context, run)
+
+    session: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(handle)
     name = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"].full_name
     return grpc.method_handlers_generic_handler(name, {"Session": session})
 

@@ -19,6 +19,7 @@ from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.core.problems import Kind, RejectedError
 from meshgate_coordinator.engine import Engine
 from meshgate_coordinator.rpc import decode, encode
+from meshgate_coordinator.rpc.arrivals import Arrivals
 from meshgate_coordinator.rpc.auth import Caller, Role
 from meshgate_coordinator.rpc.backlog import Backlog
 
@@ -63,15 +64,18 @@ class Session:
         self._closed = False
         self._is_overdue = False
 
-    async def run(self) -> None:
+    async def run(self, arrivals: Arrivals) -> None:
         """Raises RejectedError."""
         self._caller.require(Role.WORKER)
         timer = asyncio.get_running_loop().call_later(
             limits.HELLO_SECONDS, self._end_silence, asyncio.current_task()
         )
         try:
-            while await self._take(await self._context.read()):
-                pass
+            data = await self._context.read()
+            await arrivals.wait_for_batch()
+            while await self._take(data):
+                del data  # It may be a large upload.
+                data = await self._context.read()
         except asyncio.CancelledError:
             if not self._is_overdue:
                 raise
@@ -193,8 +197,11 @@ class Session:
             match message.WhichOneof("body"):
                 case "hello":
                     hello = decode.hello(link.incarnation, message.hello, now)
-                    spec, pin = registry.likely_spec(hello), hello.stated.get("pinned_model", "")
-                    if preparation := self._preparation(link, spec, hello.profile.model, pin):
+                    model, pin = hello.profile.model, hello.stated.get("pinned_model", "")
+                    if preparation := (
+                        self._uploading(link, model, pin)
+                        or self._inspecting(registry.likely_spec(hello), model)
+                    ):
                         return preparation
                     self._backlog.messages += 1
                     registry.hello(link, hello, now)
@@ -214,24 +221,24 @@ class Session:
             # Every other reply is stuck behind the write that fails.
             self._send(link.incarnation, m.Reply(call.id, m.Explanation(trouble)))
             return None
-        if (
-            isinstance(call.request, m.Admit)
-            and (spec := self._registry.spec_of(link))
-            and (preparation := self._preparation(link, spec, call.request.model))
-        ):
-            return preparation
+        if isinstance(call.request, m.Admit) and (spec := self._registry.spec_of(link)):
+            model = call.request.model
+            if preparation := self._uploading(link, model) or self._inspecting(spec, model):
+                return preparation
         self._backlog.messages += 1
         self._registry.call(link, call, now)
         return None
 
-    def _preparation(
-        self, link: m.Link, spec: JobSpec | None, model: str, pin: str = ""
-    ) -> Preparation | None:
-        models, minters = self._engine.models, self._engine.minters
-        for digest in (model, pin):
+    def _uploading(self, link: m.Link, *digests: str) -> Preparation | None:
+        models = self._engine.models
+        for digest in digests:
             if digest and not models.has(digest):
                 upload = functools.partial(self._upload, link, digest)
                 return functools.partial(models.obtain, digest, upload)
+        return None
+
+    def _inspecting(self, spec: JobSpec | None, model: str) -> Preparation | None:
+        models, minters = self._engine.models, self._engine.minters
         if spec and model and not models.is_inspected(model, spec):
             return functools.partial(models.prepare, model, spec)
         if spec and spec.minted_by == "coordinator" and not minters.is_probed(spec.id_kind):
@@ -255,11 +262,7 @@ class Session:
     async def _write(self) -> None:
         while self._outbox:
             batch, self._outbox = self._outbox[:_BATCH], self._outbox[_BATCH:]
-            response = pb.SessionResponse()
-            for incarnation, notice in batch:
-                if not isinstance(notice, m.Placement | m.Admission):
-                    notice = await encode.spelled_out(notice, self._engine.models)
-                encode.notice(response.messages.add(incarnation=incarnation), notice)
+            response = await self._encoded(batch)
             if not self._has_written:
                 self._has_written, self._first_write = True, asyncio.current_task()
             # If the stream has broken, `run` is about to find out.
@@ -269,6 +272,14 @@ class Session:
                 await self._context.write(response)
             self._first_write = None
         self._writing = False
+
+    async def _encoded(self, batch: list[tuple[str, m.Notice]]) -> bytes:
+        response = pb.SessionResponse()
+        for incarnation, notice in batch:
+            if not isinstance(notice, (m.Placement, m.Admission)):
+                notice = await encode.spelled_out(notice, self._engine.models)
+            encode.notice(response.messages.add(incarnation=incarnation), notice)
+        return response.SerializeToString()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

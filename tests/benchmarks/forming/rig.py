@@ -12,7 +12,11 @@ from typing import NamedTuple
 import psutil
 
 CLIENT_PROCESSES = 2
-PATIENCE = 300
+PATIENCE = 120
+
+# torch asks DNS for the name of every TCPStore connection, on loopback too. This keeps thousands
+# of queries off the network, and their time off its score.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 class Cost(NamedTuple):
