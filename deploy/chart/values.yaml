@@ -19,6 +19,7 @@ tokens:
 insecure: false
 
 # The SQLite store's volume, unless etcd is used. Choose block storage, not NFS.
+# An upgrade cannot change these, as a StatefulSet's claim is fixed. To grow it, edit the claim itself.
 volume:
   size: 2Gi
   # "" is the cluster's default class.
@@ -105,6 +106,7 @@ podLabels: {}
 podAnnotations: {}
 
 # These apply to the dashboard too. On OpenShift, set the user and the groups to null.
+# Elsewhere keep an fsGroup: only root and that group can read the Secrets.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532
