@@ -20,6 +20,7 @@ from meshgate.v1 import errors_pb2
 
 FIRST_BACKOFF = 0.1
 LONGEST_BACKOFF = 1.0
+_LONGEST_FAILOVER = 30.0
 
 _OPTIONS = (
     # gRPC's own backoff grows to two minutes, and a job waits for its last member.
@@ -45,7 +46,7 @@ def channel_options(members: float = 1, failing_for: float = 0) -> list[tuple[st
     """Quick to give up on a silent coordinator, since that bounds a failover. More patient in a
     large job or a long outage, where handshakes queue and giving up would lengthen the queue.
     """
-    connect = min(60, max(3, 0.005 * members, failing_for / 4))
+    connect = min(60, max(3, 0.005 * members, (failing_for - _LONGEST_FAILOVER) / 4))
     ping_every = min(20, max(5, 0.001 * members))
     return [
         *_OPTIONS,
