@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from operator import itemgetter
 
 from ._nodes import Effect, Module, Node, SpecError, Tensor, Tree, check_extent, join, require, walk
 
@@ -84,7 +85,7 @@ class Canonicalizer:
             any_tensor |= holds_tensors
             rank = _rank(module, child, holds_tensors)
             ranked.append((rank, name if rank == _UNORDERED else "", name, child))
-        ranked.sort(key=lambda item: item[:2])
+        ranked.sort(key=itemgetter(0, 1))
         children = {name: child for _, _, name, child in ranked}
         return Module(module.type, module.settings, children, module.kind), any_tensor
 

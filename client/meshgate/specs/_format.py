@@ -6,10 +6,12 @@ large spec lets the coordinator's event loop run.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ._nodes import (
@@ -42,6 +44,7 @@ MAX_JSON_VALUES = 4_000_000
 Parts = tuple[Module, str, Signature | None, dict[str, tuple[SparseRule, ...]]]
 
 _TENSOR_FIELDS = ("shape", "dtype", "layout", "trainable", "tied_to", "checksum")
+_tensor_values = attrgetter(*_TENSOR_FIELDS)
 _readable = json.JSONEncoder().encode
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -50,14 +53,15 @@ def digest(spec: ModelSpec) -> str:
     import hashlib  # Not at the top: the package must be quick to import.
 
     state = hashlib.sha256(_canonical(_header(spec)).encode())
-    for entry in _entries(spec):
-        state.update(_canonical(entry).encode())
+    for entry in _entries(spec, _canonical):
+        state.update(entry.encode())
     return state.hexdigest()
 
 
 def to_json(spec: ModelSpec) -> bytes:
-    document = {**_header(spec), "entries": list(_entries(spec))}
-    data = f"{_in_lines(document, '')}\n".encode()
+    header = _in_lines(_header(spec), "").removesuffix("\n}")
+    entries = ",\n  ".join(_entries(spec, _readable))
+    data = f'{header},\n "entries": [\n  {entries}\n ]\n}}\n'.encode()
     _check_size(data)
     return data
 
@@ -149,11 +153,10 @@ def parse_json(data: bytes) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields and fields[name] != value:
+    fields = dict(pairs)
+    for name, value in pairs if len(fields) < len(pairs) else ():
+        if fields[name] is not value and fields[name] != value:
             raise SpecError(f"{name[:60]!r} is given twice, with different values")
-        fields[name] = value
     return fields
 
 
@@ -178,29 +181,38 @@ def _header(spec: ModelSpec) -> dict[str, Any]:
     return header
 
 
-def _entries(spec: ModelSpec) -> Iterator[dict[str, Any]]:
+def _entries(spec: ModelSpec, encode: Callable[[Any], str]) -> Iterator[str]:
+    """Each entry as JSON. Most repeat an earlier one but for the path, and are not encoded anew."""
+
+    @functools.lru_cache(maxsize=1024)
+    def around_path(kind: str, *values: Any) -> tuple[str, str]:
+        fields = _tensor_fields(values) if kind in TENSOR_KINDS else _module_fields(*values)
+        text = encode({"path": None, "kind": kind, **fields})
+        at = text.index("null", text.index('"path":'))
+        return text[:at], text[at + len("null") :]
+
     for path, node in walk(spec.root):
-        entry: dict[str, Any] = {"path": path, "kind": node.kind}
         if isinstance(node, Tensor):
-            entry.update(_tensor_fields(node))
+            before, after = around_path(node.kind, *_tensor_values(node))
         else:
-            if node.type:
-                entry["type"] = node.type
-            if node.settings:
-                entry["settings"] = node.settings
-        yield entry
+            before, after = around_path(node.kind, node.type, *node.settings.items())
+        yield before + encode(path) + after
 
 
-def _tensor_fields(tensor: Tensor) -> dict[str, Any]:
-    fields = {name: v for name in _TENSOR_FIELDS if (v := getattr(tensor, name)) is not None}
-    if tensor.layout == "dense":
+def _module_fields(type: str, *settings: tuple[str, str]) -> dict[str, Any]:
+    return {name: value for name, value in [("type", type), ("settings", dict(settings))] if value}
+
+
+def _tensor_fields(values: tuple[Any, ...]) -> dict[str, Any]:
+    fields = {name: v for name, v in zip(_TENSOR_FIELDS, values, strict=True) if v is not None}
+    if fields["layout"] == "dense":
         del fields["layout"]
     return fields
 
 
 def _encode_tree(node: Tree | Tensor) -> dict[str, Any]:
     if isinstance(node, Tensor):
-        return _tensor_fields(node)
+        return _tensor_fields(_tensor_values(node))
     children = [_encode_tree(child) for child in node.children]
     return {"type": node.type, "context": node.context, "children": children}
 

@@ -40,7 +40,8 @@ def _is_tuple_of(values: object, *types: type) -> bool:
 def _check_settings(type_name: object, settings: object) -> None:
     require(type(type_name) is str, "a type must be text")
     require(
-        isinstance(settings, dict) and _is_tuple_of((*settings, *settings.values()), str),
+        isinstance(settings, dict)
+        and (not settings or _is_tuple_of((*settings, *settings.values()), str)),
         'settings must be a dict of text to text, as in {"p": "0.1", "axis": "null"}',
     )
 
