@@ -53,7 +53,8 @@ def checked_name(name: str, what: str, *, may_be_empty: bool = False) -> str:
     """A name goes into logs, terminals and messages as it is, so it must be printable."""
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a string, not {name!r}")
-    at_most(len(name), NAME, f"the length of {what}")
+    if len(name) > NAME:
+        at_most(len(name), NAME, f"the length of {what}")
     if not (name or may_be_empty):
         raise InvalidRequestError(f"{what} must not be empty")
     if not name.isprintable():

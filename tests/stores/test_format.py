@@ -9,8 +9,9 @@ import msgspec
 import pytest
 
 from meshgate import ops
-from meshgate_coordinator.core import records
+from meshgate_coordinator.core import random_ids, records
 from meshgate_coordinator.core.effects import Key
+from meshgate_coordinator.core.messages import Communicator
 from meshgate_coordinator.store import format
 from tests.harness import Coordinator
 
@@ -45,6 +46,18 @@ async def test_format_1_opens_with_every_field_of_every_type_of_record(path, ope
     for key, value in stored.items():
         assert holds(msgspec.msgpack.decode(again[key]), msgspec.msgpack.decode(value)), key
     assert saved[Key("running", records.ValueRecord, "checkpoint")].value == b"step-100"
+
+
+@pytest.mark.parametrize(
+    ("communicator", "start"),
+    [
+        (Communicator((), 0), "bb5217491ad9e9f2"),
+        (Communicator(("tp",), 8), "6e7ef059b68eeb1c"),
+        (Communicator(("dp", "cp"), 3, "it's é"), "7a8d86449a6b2402"),
+    ],
+)
+def test_a_stored_secret_gives_the_same_ids_as_it_did(communicator, start):
+    assert random_ids.derived(bytes(32), communicator.key).hex().startswith(start)
 
 
 def test_a_coordinator_goes_on_from_format_1(path):

@@ -26,6 +26,8 @@ class Charter:
         self.settings = settings
         self.run_settings = run_settings
         self.creator = creator
+        self.last_agreed: Stated | None = None
+        """A memo: these settings neither conflict nor add. All members state the very same."""
         try:
             if "topology" not in settings:
                 raise ValueError("it needs a topology")

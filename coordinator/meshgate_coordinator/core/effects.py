@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -87,14 +88,14 @@ class Ledger:
     def __init__(self, context: Context, job: str) -> None:
         self.job = job
         self._context = context
-        self._tables: dict[Any, dict[str, Any]] = {}
+        self._tables: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
 
     def table(self, kind: type[R]) -> dict[str, R]:
         """By ID, oldest write first. For reading only."""
-        return self._tables.setdefault(kind, {})
+        return self._tables[kind]
 
     def get(self, kind: type[R], id: str = "") -> R | None:
-        return self.table(kind).get(id)
+        return self._tables[kind].get(id)
 
     def restore(self, id: str, record: Record) -> None:
         self.table(type(record))[id] = record

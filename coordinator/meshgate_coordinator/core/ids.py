@@ -1,8 +1,7 @@
 """Communicator IDs: one for each generation, group and name, and only for a wholly admitted group.
 
-A `random` ID is derived from the generation's secret, so it costs no write and survives a restart.
-A real one is the address of a listener in the process that made it. It is stored once, and is worth
-nothing after that process has gone.
+A `random` ID is derived (random_ids.py). A real one is the address of a listener in the process
+that made it. It is stored once, and is worth nothing after that process has gone.
 
 A communicator whose last declaration of collectives was refused is in dispute, and its ID is
 withheld. The dispute is stored as a record of its own with no IDs, so that it outlasts a restart.
@@ -12,7 +11,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from hashlib import shake_256
 
 from meshgate import _limits as limits
 from meshgate._jobspec import JobSpec
@@ -21,11 +19,10 @@ from meshgate_coordinator.core.effects import Context, Ledger, Mint
 from meshgate_coordinator.core.mesh import Mesh
 from meshgate_coordinator.core.messages import Communicator, IdWanted
 from meshgate_coordinator.core.problems import Kind, Problem, RejectedError
+from meshgate_coordinator.core.random_ids import DefaultIds, derived
 from meshgate_coordinator.core.records import IdRecord
 from meshgate_coordinator.core.roster import Member
 from meshgate_coordinator.core.waits import Topic, Wait, Waits
-
-_WORLD = Communicator((), 0)
 
 
 @dataclass(eq=False)
@@ -68,21 +65,10 @@ class Ids:
         self._disputes = {r.communicator: r.dispute for r in records if not r.ids and r.dispute}
         self._asked_of: dict[Member, dict[Communicator, None]] = {}
         self._orphaned: set[Communicator] = set()
-        self._defaults: dict[tuple[str, int], bytes] = {}
-        topology = mesh.topology
-        self._axes = [(axis, topology.stride(axis), size) for axis, size in topology.dims.items()]
+        self._defaults = DefaultIds(mesh, secret, self._disputes)
 
     def defaults(self, ranks: Sequence[int]) -> list[bytes]:
-        """As `Admission.default_ids`."""
-        if self._kind != "random":
-            return []
-        known = self._defaults
-        ids = [known.get(("", 0)) or self._default("", 0)]
-        for rank in ranks:
-            for axis, stride, size in self._axes:
-                first = rank - rank // stride % size * stride
-                ids.append(known.get((axis, first)) or self._default(axis, first))
-        return ids
+        return self._defaults.of(ranks) if self._kind == "random" else []
 
     def get(self, wait: Wait, communicator: Communicator) -> None:
         self._mesh.require_admitted(wait.rank, "an ID")
@@ -159,7 +145,7 @@ class Ids:
         message = f"the ID is withheld until the group declares alike, as {problem.message}"
         self._disputes[communicator] = dispute = replace(problem, message=message)
         self._ledger.put(IdRecord(communicator, (), dispute=dispute), key)
-        self._defaults.clear()
+        self._defaults.forget()
         if topic := self._waits.topics.get(communicator):
             self._waits.resolve(topic, dispute)
 
@@ -179,7 +165,7 @@ class Ids:
         if not self._mesh.is_admitted(communicator) or communicator in self._asked:
             return
         if self._kind == "random":
-            self._waits.resolve(topic, (self._derived(communicator),))
+            self._waits.resolve(topic, (derived(self._secret, communicator.key),))
             return
         if problem := self._no_room_for(communicator):
             self._waits.resolve(topic, problem)
@@ -218,14 +204,3 @@ class Ids:
         if self.by_coordinator:
             message += " with mint=coordinator"
         return Problem(Kind.LIMIT_EXCEEDED, message)
-
-    def _default(self, axis: str, first_rank: int) -> bytes:
-        is_world = not axis or len(self._axes) == 1
-        communicator = _WORLD if is_world else Communicator((axis,), first_rank)
-        if not self._mesh.is_admitted(communicator) or communicator in self._disputes:
-            return b""
-        self._defaults[axis, first_rank] = derived = self._derived(communicator)
-        return derived
-
-    def _derived(self, communicator: Communicator) -> bytes:
-        return shake_256(self._secret + communicator.key.encode()).digest(ID_BYTES["random"])

@@ -220,7 +220,11 @@ class Communicator:
 
     @property
     def key(self) -> str:
-        return repr((self.axes, self.first_rank, self.name))
+        return communicator_key(self.axes, self.first_rank, self.name)
+
+
+def communicator_key(axes: tuple[str, ...], first_rank: int, name: str = "") -> str:
+    return f"({axes!r}, {first_rank}, {name!r})"
 
 
 @dataclass(frozen=True, slots=True)

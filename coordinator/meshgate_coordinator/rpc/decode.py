@@ -167,6 +167,7 @@ def _failure(message: pb.Failure) -> m.Failure:
     return m.Failure(detail, message.exit_code if message.HasField("exit_code") else None)
 
 
+@functools.lru_cache(maxsize=1024)
 def _digest(text: str) -> str:
     return text and read.named("model", read.digest, text)
 
