@@ -7,18 +7,14 @@ next, so a burst of any size costs a few writes.
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
-import operator
 import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, cast
 
 from meshgate._jobspec import JobSpec
 from meshgate_coordinator.core.effects import Effects, Inspection, Key
-from meshgate_coordinator.core.messages import Notice
 from meshgate_coordinator.core.records import EventRecord, Record
 from meshgate_coordinator.core.registry import KEEP_IDLE_JOBS, Registry
 from meshgate_coordinator.core.restart import RECONNECT_SECONDS, RECONNECT_SECONDS_AFTER_FAILOVER
@@ -26,6 +22,7 @@ from meshgate_coordinator.minters import Minters
 from meshgate_coordinator.models import Models
 from meshgate_coordinator.store import format
 from meshgate_coordinator.store.base import Store, StoreUnavailableError
+from meshgate_coordinator.teller import Teller
 
 log = logging.getLogger("meshgate.coordinator")
 
@@ -33,15 +30,7 @@ TICK = 0.1
 # A tick this late means that members may have been talking to a coordinator that was not listening.
 STALL = 0.5
 _SWEEP_EVERY = 60.0
-# Telling a large job takes a while, and other callers are served in between.
-_MEMBERS_PER_TURN = 64
 _WRITE_RETRY = 0.5
-
-
-class Recipient(Protocol):
-    """What the `stream` of every Link is."""
-
-    def deliver(self, incarnation: str, notice: Notice) -> None: ...
 
 
 class Observer:
@@ -91,6 +80,7 @@ class Engine:
         self.observers: list[Observer] = []
         self._unwritten_stamp = {} if saved else format.STAMP
         self._write_trouble: str | None = None
+        self._teller = Teller()
         self._poked = asyncio.Event()
         self._waiting_for_commit: list[asyncio.Future[None]] = []
 
@@ -111,13 +101,13 @@ class Engine:
 
     async def run(self) -> None:
         """Until cancelled. Raises DeposedError if another coordinator takes over the store."""
-        ticker = asyncio.create_task(self._tick_forever())
-        committer = asyncio.create_task(self._commit_forever())
+        duties = self._tick_forever(), self._commit_forever(), self._teller.run()
+        tasks = [asyncio.create_task(duty) for duty in duties]
         try:
-            await asyncio.gather(ticker, committer)
+            await asyncio.gather(*tasks)
         finally:
-            ticker.cancel()
-            committer.cancel()
+            for task in tasks:
+                task.cancel()
             self.models.close()
             await self.minters.close()
 
@@ -133,7 +123,7 @@ class Engine:
             elif effects.notices or effects.minting or waiting:
                 # Nothing to store, but what a deposed coordinator knows may no longer be so.
                 await self._write({})
-            await self._carry_out(effects)
+            self._carry_out(effects)
             for future in waiting:
                 if not future.done():
                     future.set_result(None)
@@ -157,13 +147,8 @@ class Engine:
                 return
             await asyncio.sleep(_WRITE_RETRY)
 
-    async def _carry_out(self, effects: Effects) -> None:
-        by_link = itertools.groupby(effects.notices, key=operator.itemgetter(0))
-        for count, (link, notices) in enumerate(by_link, 1):
-            for _, notice in notices:
-                cast(Recipient, link.stream).deliver(link.incarnation, notice)
-            if count % _MEMBERS_PER_TURN == 0:
-                await asyncio.sleep(0)
+    def _carry_out(self, effects: Effects) -> None:
+        self._teller.tell(effects.notices)
         for order in effects.minting:
             self.minters.obey(order)
         for job, event in effects.events:

@@ -25,7 +25,7 @@ from meshgate_coordinator.metrics import Metrics
 from meshgate_coordinator.monitor import Monitor
 from meshgate_coordinator.rpc.ops import OpsService
 from meshgate_coordinator.rpc.options import KEEPALIVE, server_options
-from meshgate_coordinator.rpc.services import Stage, service, session_service
+from meshgate_coordinator.rpc.services import Stage, add_sessions, service
 from meshgate_coordinator.store import format, open_store, shown
 from meshgate_coordinator.store.base import DeposedError, Store, StoreError, StoreUnavailableError
 
@@ -79,6 +79,7 @@ class Coordinator:
             server = grpc.aio.server(
                 handlers=self._services(), options=server_options(settings.keepalive)
             )
+            add_sessions(server, self.stage)
             with _listening(settings.listen):
                 address, tls = join_address(host, port), access.server_credentials()
                 port = (
@@ -162,7 +163,6 @@ class Coordinator:
         )
         stage, ops = self.stage, ops_pb2.DESCRIPTOR.services_by_name["OpsService"]
         return [
-            session_service(stage),
             service(stage, ops, OpsService(stage)),
             service(stage, health_pb2.DESCRIPTOR.services_by_name["Health"], self._health, True),
             service(

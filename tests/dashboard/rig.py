@@ -87,9 +87,10 @@ class Nodes:
         self._hellos = {}
         self.generation = 1
 
-    def deliver(self, incarnation, notice):
-        if isinstance(notice, m.Placement):
-            self.generation = notice.generation
+    def deliver(self, notices):
+        for _, notice in notices:
+            if isinstance(notice, m.Placement):
+                self.generation = notice.generation
 
     def join(self, nodes, model=None):
         engine = self._cluster.engine

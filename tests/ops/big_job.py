@@ -9,7 +9,7 @@ from meshgate_coordinator.engine import Engine
 
 
 class _Deaf:
-    def deliver(self, incarnation, notice):
+    def deliver(self, notices):
         pass
 
 

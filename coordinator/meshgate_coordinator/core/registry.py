@@ -66,12 +66,15 @@ class Registry:
 
     # What members do.
 
-    def hello(self, link: m.Link, hello: m.Hello, now: float) -> None:
+    def hello(
+        self, link: m.Link, hello: m.Hello, now: float, heard_at: float | None = None
+    ) -> None:
+        """`heard_at` is when a Hello came that has had to wait."""
         self._context.now = now
         self._lobby.discard(link)
         if (known := self._connected(link)) and known[0].name != hello.job:
             self.closed(link, now)
-        self._try(Joiner(link, hello, age=now - hello.profile.born))
+        self._try(Joiner(link, hello, age=(heard_at or now) - hello.profile.born))
 
     def call(self, link: m.Link, call: m.Call, now: float) -> None:
         self._context.now = now

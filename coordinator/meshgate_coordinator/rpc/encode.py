@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from meshgate.v1 import errors_pb2
 from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.core.problems import Kind, Problem
 from meshgate_coordinator.models import Models
+from meshgate_coordinator.teller import Addressed
 
 _STATUS = {
     Kind.INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
@@ -61,6 +63,13 @@ async def abort(
     raise AssertionError("abort raises")
 
 
+def names_models(notice: m.Notice) -> bool:
+    """Whether it may have to be `spelled_out` before it is encoded."""
+    if isinstance(notice, m.Reply):
+        return isinstance(notice.result, (Problem, m.Explanation))
+    return isinstance(notice, (m.Dismissal, m.GenerationEnd)) and bool(notice.problem.diff)
+
+
 async def spelled_out(notice: m.Notice, models: Models) -> m.Notice:
     match notice:
         case m.Dismissal() | m.GenerationEnd():
@@ -71,6 +80,14 @@ async def spelled_out(notice: m.Notice, models: Models) -> m.Notice:
             refusals = tuple([await models.spell_out(problem) for problem in refusals])
             return replace(notice, result=m.Explanation(text, refusals))
     return notice
+
+
+def response(notices: Iterable[Addressed]) -> bytes:
+    message = pb.SessionResponse()
+    add = message.messages.add
+    for incarnation, one in notices:
+        notice(add(incarnation=incarnation), one)
+    return message.SerializeToString()
 
 
 def notice(into: pb.CoordinatorMessage, notice: m.Notice) -> None:

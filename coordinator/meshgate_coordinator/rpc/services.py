@@ -106,7 +106,7 @@ class Stage:
                 task.cancel()
 
 
-def session_service(stage: Stage) -> grpc.GenericRpcHandler:
+def add_sessions(server: grpc.aio.Server, stage: Stage) -> None:
     arrivals = Arrivals()
 
     async def handle(_requests: object, context: Context) -> None:
@@ -115,9 +115,12 @@ def session_service(stage: Stage) -> grpc.GenericRpcHandler:
 
         await stage.serve(context, run)
 
-    session: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(handle)
+    methods: dict[str, Any] = {"Session": grpc.stream_stream_rpc_method_handler(handle)}
     name = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"].full_name
-    return grpc.method_handlers_generic_handler(name, {"Session": session})
+    # A registered method has a queue of its own, so no query or health check waits behind a burst
+    # of joins. An older gRPC ignores the registration, and takes the generic handler.
+    server.add_registered_method_handlers(name, methods)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
 
 
 def service(

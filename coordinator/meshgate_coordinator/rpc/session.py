@@ -1,13 +1,12 @@
-"""One Session stream: hands its messages to the core in order, and writes back what it is sent."""
+"""One Session stream: hands its messages to the core in order. outbox.py writes back."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -18,19 +17,20 @@ from meshgate.v1 import coordinator_pb2 as pb
 from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.core.problems import Kind, RejectedError
 from meshgate_coordinator.engine import Engine
-from meshgate_coordinator.rpc import decode, encode
+from meshgate_coordinator.rpc import decode
 from meshgate_coordinator.rpc.arrivals import Arrivals
 from meshgate_coordinator.rpc.auth import Caller, Role
 from meshgate_coordinator.rpc.backlog import Backlog
+from meshgate_coordinator.rpc.outbox import Outbox
+from meshgate_coordinator.teller import Addressed
 
 Preparation = Callable[[], Awaitable[None]]
+Request = m.Hello | m.Call
 
-_BATCH = 128
 # One stream's batch gives way to the others after this long.
 _TURN_SECONDS = 0.01
 # Even an empty message takes memory.
 _HOLDING_BYTES = 256
-_FIRST_WRITE_SECONDS = 10.0
 
 
 class Session:
@@ -50,18 +50,15 @@ class Session:
         self._backlog = backlog
         self._context = context
         self._caller = caller
+        self._outbox = Outbox(context, engine.models)
         self._hello_bytes: dict[m.Link, int] = {}
         self._all_hello_bytes = 0
         self._links: dict[str, m.Link] = {}
-        # As bytes: a parsed message would keep its whole batch in memory.
-        self._held: dict[m.Link, deque[bytes]] = {}
+        # When each came, and as bytes: a parsed message would keep its whole batch in memory.
+        self._held: dict[m.Link, deque[tuple[float, bytes]]] = {}
         self._held_bytes = 0
         self._uploads: dict[m.Link, dict[str, asyncio.Future[bytes]]] = {}
-        self._outbox: list[tuple[str, m.Notice]] = []
-        self._writing = self._has_written = False
-        self._first_write: asyncio.Task[Any] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self._catching_up: dict[m.Link, asyncio.Task[None]] = {}
         self._is_overdue = False
 
     async def run(self, arrivals: Arrivals) -> None:
@@ -83,30 +80,21 @@ class Session:
             message = f"no Hello came within {limits.HELLO_SECONDS} s"
             raise RejectedError(Kind.UNAVAILABLE, message) from None
         finally:
-            self._closed = True
             timer.cancel()
-            for task in self._tasks - {self._first_write}:
+            for task in self._catching_up.values():
                 task.cancel()
             for link in self._links.values():
                 self._registry.closed(link, self._engine.now())
             self._caller.hello_bytes -= self._all_hello_bytes
-            self._outbox.clear()
             self._engine.poke()
-            if first_write := self._first_write:
-                # It carries the headers. Until it is done, gRPC would add them to the status too.
-                await asyncio.wait([first_write], timeout=_FIRST_WRITE_SECONDS)
-                first_write.cancel()
+            await self._outbox.close()
 
-    def deliver(self, incarnation: str, notice: m.Notice) -> None:
+    def deliver(self, notices: list[Addressed]) -> asyncio.Task[None] | None:
         self._backlog.messages = 0
-        self._send(incarnation, notice)
+        return self._outbox.put(notices)
 
-    def _send(self, incarnation: str, notice: m.Notice) -> None:
-        if not self._closed:
-            self._outbox.append((incarnation, notice))
-            if not self._writing:
-                self._writing = True
-                self._spawn(self._write())
+    def _send(self, link: m.Link, notice: m.Notice) -> None:
+        self._outbox.put([(link.incarnation, notice)])
 
     def _end_silence(self, stream: asyncio.Task[Any] | None) -> None:
         if stream and not self._links:
@@ -118,20 +106,20 @@ class Session:
             return False
         if self._backlog.is_full:
             await self._backlog.drain(self._engine)
-        messages = decode.batch(data)
+        messages, heard_at = decode.batch(data), self._engine.now()
         turn_ends = time.monotonic() + _TURN_SECONDS
         for message in messages:
             if time.monotonic() > turn_ends:
                 self._engine.poke()
                 await asyncio.sleep(0)
                 turn_ends = time.monotonic() + _TURN_SECONDS
-            self._receive(message)
+            self._receive(message, heard_at)
         self._engine.poke()
-        if len(self._outbox) > limits.UNREAD_REPLIES:
+        if len(self._outbox.unsent) > limits.UNREAD_REPLIES:
             raise _past_limit("replies that are unread", limits.UNREAD_REPLIES)
         return True
 
-    def _receive(self, message: pb.MemberMessage) -> None:
+    def _receive(self, message: pb.MemberMessage, heard_at: float) -> None:
         body, link = message.WhichOneof("body"), self._links.get(message.incarnation)
         if body == "hello":
             self._caller.require(Role.WORKER, message.hello.job)
@@ -145,10 +133,12 @@ class Session:
             if wanted and not wanted.done():
                 wanted.set_result(message.upload.body)
         elif link in self._held:
-            self._hold(link, message)
-        elif preparation := self._handle(link, message):
-            self._hold(link, message)
-            self._spawn(self._catch_up(link, preparation))
+            self._hold(link, message, heard_at)
+        elif unprepared := self._handle(link, message, heard_at):
+            self._held[link] = deque()
+            self._catching_up[link] = asyncio.create_task(
+                self._catch_up(link, unprepared, heard_at)
+            )
 
     def _new_link(self, incarnation: str) -> m.Link:
         if len(incarnation) > limits.NAME:
@@ -169,64 +159,78 @@ class Session:
         if growth > 0 and self._caller.hello_bytes > limits.HELLO_BYTES_PER_TOKEN:
             raise _past_limit("bytes of Hellos for its token", limits.HELLO_BYTES_PER_TOKEN)
 
-    def _hold(self, link: m.Link, message: pb.MemberMessage) -> None:
-        self._held.setdefault(link, deque()).append(data := message.SerializeToString())
+    def _hold(self, link: m.Link, message: pb.MemberMessage, heard_at: float) -> None:
+        self._held[link].append((heard_at, data := message.SerializeToString()))
         self._held_bytes += len(data) + _HOLDING_BYTES
         if self._held_bytes > limits.MESSAGE_BYTES:
             raise _past_limit("bytes waiting for a model spec's upload", limits.MESSAGE_BYTES)
 
-    async def _catch_up(self, link: m.Link, preparation: Preparation | None) -> None:
+    async def _catch_up(self, link: m.Link, request: Request | None, heard_at: float) -> None:
         held = self._held[link]
-        while held:
-            try:
-                await (preparation() if preparation else asyncio.sleep(0))
-                preparation = self._handle(link, pb.MemberMessage.FromString(held[0]))
-            except RejectedError as rejected:
-                preparation = None
-                self._reject(link, pb.MemberMessage.FromString(held[0]), rejected)
-            if not preparation:
-                self._uploads.pop(link, None)
-                self._held_bytes -= len(held.popleft()) + _HOLDING_BYTES
-                self._engine.poke()
-        del self._held[link]
+        while True:
+            if request:
+                await self._prepare_and_submit(link, request, heard_at)
+            self._engine.poke()
+            if not held:
+                break
+            await asyncio.sleep(0)
+            heard_at, data = held.popleft()
+            self._held_bytes -= len(data) + _HOLDING_BYTES
+            request = self._handle(link, pb.MemberMessage.FromString(data), heard_at)
+        del self._held[link], self._catching_up[link]
 
-    def _handle(self, link: m.Link, message: pb.MemberMessage) -> Preparation | None:
-        """Deals with the message, or returns what must be done before it is offered again."""
-        registry, now = self._registry, self._engine.now()
+    def _handle(self, link: m.Link, message: pb.MemberMessage, heard_at: float) -> Request | None:
+        """Deals with the message, or returns it decoded if it needs a preparation."""
+        request: Request
         try:
             match message.WhichOneof("body"):
                 case "hello":
-                    hello = decode.hello(link.incarnation, message.hello, now)
-                    model, pin = hello.profile.model, hello.stated.get("pinned_model", "")
-                    if preparation := (
-                        self._uploading(link, model, pin)
-                        or self._inspecting(registry.likely_spec(hello), model)
-                    ):
-                        return preparation
-                    self._backlog.messages += 1
-                    registry.hello(link, hello, now)
+                    request = decode.hello(link.incarnation, message.hello, heard_at)
                 case "call":
-                    return self._handle_call(link, decode.call(message.call), now)
+                    request = decode.call(message.call)
                 case "cancel":
-                    registry.cancel(link, message.cancel)
-                case "progress":
-                    report = message.progress
-                    registry.progress(link, report.generation, report.rank, report.step, now)
+                    return self._registry.cancel(link, message.cancel)
+                case _:
+                    report, now = message.progress, self._engine.now()
+                    step = report.generation, report.rank, report.step
+                    return self._registry.progress(link, *step, now)
+            if self._preparation(link, request):
+                return request
+            self._submit(link, request, heard_at)
         except RejectedError as rejected:
-            self._reject(link, message, rejected)
+            self._reject(link, message.call.id if message.HasField("call") else None, rejected)
         return None
 
-    def _handle_call(self, link: m.Link, call: m.Call, now: float) -> Preparation | None:
-        if isinstance(call.request, m.Explain) and (trouble := self._engine.store_trouble):
+    async def _prepare_and_submit(self, link: m.Link, request: Request, heard_at: float) -> None:
+        try:
+            while preparation := self._preparation(link, request):
+                await preparation()
+            self._submit(link, request, heard_at)
+        except RejectedError as rejected:
+            self._reject(link, request.id if isinstance(request, m.Call) else None, rejected)
+        self._uploads.pop(link, None)
+
+    def _submit(self, link: m.Link, request: Request, heard_at: float) -> None:
+        if isinstance(request, m.Hello):
+            self._registry.hello(link, request, self._engine.now(), heard_at)
+        elif isinstance(request.request, m.Explain) and (trouble := self._engine.store_trouble):
             # Every other reply is stuck behind the write that fails.
-            self._send(link.incarnation, m.Reply(call.id, m.Explanation(trouble)))
-            return None
-        if isinstance(call.request, m.Admit) and (spec := self._registry.spec_of(link)):
-            model = call.request.model
-            if preparation := self._uploading(link, model) or self._inspecting(spec, model):
-                return preparation
+            return self._send(link, m.Reply(request.id, m.Explanation(trouble)))
+        else:
+            self._registry.call(link, request, self._engine.now())
         self._backlog.messages += 1
-        self._registry.call(link, call, now)
+        return None
+
+    def _preparation(self, link: m.Link, request: Request) -> Preparation | None:
+        """The next thing that must be done before the core can judge the request at once."""
+        if isinstance(request, m.Hello):
+            model, pin = request.profile.model, request.stated.get("pinned_model", "")
+            return self._uploading(link, model, pin) or self._inspecting(
+                self._registry.likely_spec(request), model
+            )
+        if isinstance(request.request, m.Admit) and (spec := self._registry.spec_of(link)):
+            model = request.request.model
+            return self._uploading(link, model) or self._inspecting(spec, model)
         return None
 
     def _uploading(self, link: m.Link, *digests: str) -> Preparation | None:
@@ -249,42 +253,15 @@ class Session:
         uploads = self._uploads.setdefault(link, {})
         if digest not in uploads:
             uploads[digest] = asyncio.get_running_loop().create_future()
-            self._send(link.incarnation, m.ModelWanted(digest))
+            self._send(link, m.ModelWanted(digest))
         return uploads[digest]
 
-    def _reject(self, link: m.Link, message: pb.MemberMessage, rejected: RejectedError) -> None:
-        if message.HasField("call"):
-            self._send(link.incarnation, m.Reply(message.call.id, rejected.problem))
+    def _reject(self, link: m.Link, call_id: int | None, rejected: RejectedError) -> None:
+        if call_id is not None:
+            self._send(link, m.Reply(call_id, rejected.problem))
         else:
             self._registry.closed(link, self._engine.now())
-            self._send(link.incarnation, m.Dismissal(rejected.problem))
-
-    async def _write(self) -> None:
-        while self._outbox:
-            batch, self._outbox = self._outbox[:_BATCH], self._outbox[_BATCH:]
-            response = await self._encoded(batch)
-            if not self._has_written:
-                self._has_written, self._first_write = True, asyncio.current_task()
-            # If the stream has broken, `run` is about to find out.
-            with contextlib.suppress(
-                grpc.aio.BaseError, grpc.aio.AbortError, asyncio.InvalidStateError
-            ):
-                await self._context.write(response)
-            self._first_write = None
-        self._writing = False
-
-    async def _encoded(self, batch: list[tuple[str, m.Notice]]) -> bytes:
-        response = pb.SessionResponse()
-        for incarnation, notice in batch:
-            if not isinstance(notice, (m.Placement, m.Admission)):
-                notice = await encode.spelled_out(notice, self._engine.models)
-            encode.notice(response.messages.add(incarnation=incarnation), notice)
-        return response.SerializeToString()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+            self._send(link, m.Dismissal(rejected.problem))
 
 
 def _past_limit(what: str, limit: int) -> RejectedError:

@@ -1,0 +1,84 @@
+"""What a burst of joins does to other callers, and to a joiner that has to wait."""
+
+import threading
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from meshgate.v1 import coordinator_pb2 as pb
+from meshgate.v1 import coordinator_pb2_grpc, errors_pb2
+from tests.harness import PATIENCE, python, toy_model
+from tests.security.support import Stream, call, hello
+
+# The real coordinator. A line on stdin stops its event loop until the next line, while gRPC's own
+# threads go on taking calls. It prints how many calls it had started when a health check's came.
+PAUSING_COORDINATOR = """
+    import asyncio, os
+    from meshgate_coordinator import __main__ as command
+    from meshgate_coordinator.rpc.services import Stage
+
+    def pause():
+        input()
+        print("paused")
+        input()
+        asyncio.get_running_loop().remove_reader(0)
+
+    async def serve(settings, serve=command._serve):
+        asyncio.get_running_loop().add_reader(0, pause)
+        os.set_blocking(0, True)
+        await serve(settings)
+
+    async def count(stage, context, work, public=False, serve=Stage.serve):
+        if public:
+            print(f"checked after {stage.open_calls} joins.")
+        return await serve(stage, context, work, public)
+
+    command._serve, Stage.serve = serve, count
+    command.main()
+"""
+
+
+def test_a_health_check_does_not_queue_behind_a_burst_of_joins(spawn, tmp_path):
+    process = spawn(python(PAUSING_COORDINATOR, "--listen", "127.0.0.1:0"), cwd=tmp_path)
+    address = process.expect(r"listening on (\S+) with")[1]
+    over = threading.Event()
+
+    def silence():
+        over.wait()
+        yield from ()
+
+    with grpc.insecure_channel(address) as channel:
+        grpc.channel_ready_future(channel).result(PATIENCE)
+        process.tell()
+        process.expect("paused")
+        sessions = coordinator_pb2_grpc.CoordinatorServiceStub(channel)
+        check, request = health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
+        joins = [sessions.Session(silence()) for _ in range(200)]
+        checked = check.future(request, PATIENCE)
+        # gRPC refuses this by itself, so by then it has taken all that was sent before.
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            check(request, PATIENCE, [("padding", "x" * 20_000)])
+        process.tell()
+
+        assert checked.result().status == health_pb2.HealthCheckResponse.SERVING
+        assert int(process.expect(r"checked after (\d+) joins\.")[1]) < len(joins) / 10
+        over.set()
+
+
+def test_waiting_for_an_upload_does_not_make_a_claimant_younger(coordinator, job):
+    model = toy_model(name=job)
+    older, younger = (hello(job, "w", "dp=2", model=model.digest) for _ in range(2))
+    older.incarnation, younger.incarnation = "older", "younger"
+    younger.hello.ClearField("model")
+
+    with Stream(coordinator.address) as first, Stream(coordinator.address) as second:
+        first.send(older)
+        assert first.next("model_wanted") == model.digest
+        second.send(younger, call("younger", explain=pb.Explain()))
+        assert "has 1 of 2 ranks" in second.next("reply").explanation.text
+        upload = pb.ModelUpload(digest=model.digest, body=model.to_bytes())
+        first.send(pb.MemberMessage(incarnation="older", upload=upload))
+        first.send(call("older", explain=pb.Explain()))
+
+        assert next(first.messages).dismissal.kind == errors_pb2.ERROR_KIND_FENCED
