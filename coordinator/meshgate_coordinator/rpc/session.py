@@ -181,7 +181,7 @@ class Session:
 
     def _handle(self, link: m.Link, message: pb.MemberMessage, heard_at: float) -> Request | None:
         """Deals with the message, or returns it decoded if it needs a preparation."""
-        request: Request
+        request: Request | None = None
         try:
             match message.WhichOneof("body"):
                 case "hello":
@@ -189,12 +189,11 @@ class Session:
                 case "call":
                     request = decode.call(message.call)
                 case "cancel":
-                    return self._registry.cancel(link, message.cancel)
-                case _:
+                    self._registry.cancel(link, message.cancel)
+                case "progress":
                     report, now = message.progress, self._engine.now()
-                    step = report.generation, report.rank, report.step
-                    return self._registry.progress(link, *step, now)
-            if self._preparation(link, request):
+                    self._registry.progress(link, report.generation, report.rank, report.step, now)
+            if not request or self._preparation(link, request):
                 return request
             self._submit(link, request, heard_at)
         except RejectedError as rejected:
