@@ -73,7 +73,7 @@ def main(
 ) -> None:
     """Run a meshgate coordinator. Each flag has a variable: --listen is MESHGATE_LISTEN."""
     logs.configure(log_format == "json", log_level)
-    _tune_process()
+    tune_process()
     libraries = {"nccl": nccl_library, "flagcx": flagcx_library}
     if empty := [name for name, path in access.items() if path == ""]:
         # As from an unset shell variable, which must not turn a safeguard off.
@@ -105,13 +105,14 @@ async def _serve(settings: Settings) -> None:
     log.info("stopped")
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     # Every member is a socket, and the usual soft limit is 1,024.
     with contextlib.suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # A burst of joins makes only long-lived objects, which the collector would scan over and over.
-    gc.set_threshold(50_000, 20, 100)
+    # This way it scans them once, while they are still in the processor's cache, and seldom again.
+    gc.set_threshold(2000, 100, 10)
     # The event loop gives up the GIL at every system call, and must get it back from a thread
     # that is comparing large models.
     sys.setswitchinterval(0.001)

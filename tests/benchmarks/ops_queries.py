@@ -5,7 +5,6 @@ event loop's CPU time, which a busy machine disturbs less than the clock.
 """
 
 import asyncio
-import gc
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from meshgate.v1 import ops_pb2 as pb
+from meshgate_coordinator.__main__ import tune_process
 from meshgate_coordinator.core import messages as m
 from meshgate_coordinator.rpc.ops_members import Census
 from meshgate_coordinator.rpc.ops_status import snapshot
@@ -69,7 +69,7 @@ async def measure(engine, members):
 
 
 async def main():
-    gc.set_threshold(50_000, 20, 100)  # As the coordinator does.
+    tune_process()
     rows = []
     for members in (2048, 12_500):
         with tempfile.TemporaryDirectory() as folder:

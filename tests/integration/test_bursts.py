@@ -1,5 +1,6 @@
-"""What a burst of joins does to other callers, and to a joiner that has to wait."""
+"""What a burst of joins does to other callers and to a joiner that waits, and what it leaves."""
 
+import contextlib
 import threading
 
 import grpc
@@ -8,15 +9,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import coordinator_pb2_grpc, errors_pb2
-from tests.harness import PATIENCE, python, toy_model
-from tests.security.support import Stream, call, hello
+from tests.harness import PATIENCE, toy_model
+from tests.security.support import Altered, Stream, call, hello
 
-# The real coordinator. A line on stdin stops its event loop until the next line, while gRPC's own
-# threads go on taking calls. It prints how many calls it had started when a health check's came.
-PAUSING_COORDINATOR = """
+# A line on stdin stops the event loop until the next line, while gRPC's own threads go on taking
+# calls. A health check prints how many calls were started before it.
+PAUSING = """
     import asyncio, os
-    from meshgate_coordinator import __main__ as command
     from meshgate_coordinator.rpc.services import Stage
+    from meshgate_coordinator.server import Coordinator
 
     def pause():
         input()
@@ -24,24 +25,45 @@ PAUSING_COORDINATOR = """
         input()
         asyncio.get_running_loop().remove_reader(0)
 
-    async def serve(settings, serve=command._serve):
+    async def run(self, run=Coordinator.run):
         asyncio.get_running_loop().add_reader(0, pause)
         os.set_blocking(0, True)
-        await serve(settings)
+        await run(self)
 
-    async def count(stage, context, work, public=False, serve=Stage.serve):
+    async def serve(self, context, work, public=False, serve=Stage.serve):
         if public:
-            print(f"checked after {stage.open_calls} joins.")
-        return await serve(stage, context, work, public)
+            print(f"checked after {self.open_calls} joins.")
+        return await serve(self, context, work, public)
 
-    command._serve, Stage.serve = serve, count
-    command.main()
+    Coordinator.run, Stage.serve = run, serve
+"""
+WITHOUT_COLLECTOR = """
+    import gc, weakref
+    from meshgate_coordinator.rpc.session import Session
+
+    def init(self, *arguments, init=Session.__init__):
+        weakref.finalize(self, print, "a session was freed")
+        init(self, *arguments)
+
+    Session.__init__ = init
+    gc.disable()
 """
 
 
-def test_a_health_check_does_not_queue_behind_a_burst_of_joins(spawn, tmp_path):
-    process = spawn(python(PAUSING_COORDINATOR, "--listen", "127.0.0.1:0"), cwd=tmp_path)
-    address = process.expect(r"listening on (\S+) with")[1]
+@pytest.fixture
+def altered(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(code):
+            stack.callback((coordinator := Altered(tmp_path, code=code)).kill)
+            return coordinator
+
+        yield start
+
+
+def test_a_health_check_does_not_queue_behind_a_burst_of_joins(altered):
+    coordinator = altered(PAUSING)
+    process, address = coordinator.process, coordinator.address
     over = threading.Event()
 
     def silence():
@@ -82,3 +104,13 @@ def test_waiting_for_an_upload_does_not_make_a_claimant_younger(coordinator, job
         first.send(call("older", explain=pb.Explain()))
 
         assert next(first.messages).dismissal.kind == errors_pb2.ERROR_KIND_FENCED
+
+
+def test_a_closed_stream_is_freed_without_the_garbage_collector(altered, job):
+    coordinator = altered(WITHOUT_COLLECTOR)
+
+    with Stream(coordinator.address) as stream:
+        stream.send(hello(job))
+        stream.next("admission")
+
+    coordinator.process.expect("a session was freed")

@@ -217,18 +217,19 @@ def assemble(entries: Iterable[tuple[str, Node]]) -> Module:
             members.setdefault(parent, {})[name] = path
             path = "" if known else parent
 
-    def build(path: str) -> Node:
-        node = given.get(path) or Module()
-        if isinstance(node, Module):
-            children = {name: build(child) for name, child in members[path].items()}
-            return Module(node.type, node.settings, children, node.kind)
-        if members[path] or not path:
-            raise SpecError(f"{path!r} is both a {node.kind} and a module")
-        return node
-
-    root = build("")
+    root = _built("", given, members)
     assert isinstance(root, Module)
     return root
+
+
+def _built(path: str, given: dict[str, Node], members: dict[str, dict[str, str]]) -> Node:
+    node = given.get(path) or Module()
+    if isinstance(node, Module):
+        children = {name: _built(child, given, members) for name, child in members[path].items()}
+        return Module(node.type, node.settings, children, node.kind)
+    if members[path] or not path:
+        raise SpecError(f"{path!r} is both a {node.kind} and a module")
+    return node
 
 
 def check_extent(entries: int, path: str) -> None:

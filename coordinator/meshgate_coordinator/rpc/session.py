@@ -7,6 +7,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -33,6 +34,16 @@ _TURN_SECONDS = 0.01
 _HOLDING_BYTES = 256
 
 
+@dataclass(slots=True)
+class _HoldUp:
+    """A member's messages that wait behind one that needs a preparation."""
+
+    task: asyncio.Task[None]
+    # When each came, and as bytes: a parsed message would keep its whole batch in memory.
+    messages: deque[tuple[float, bytes]] = field(default_factory=deque)
+    uploads: dict[str, asyncio.Future[bytes]] = field(default_factory=dict)
+
+
 class Session:
     """A message may need work first: a spec to upload or inspect, a library to probe. That must
     not hold up the stream, which the upload comes by, so only that member's later messages wait.
@@ -54,11 +65,8 @@ class Session:
         self._hello_bytes: dict[m.Link, int] = {}
         self._all_hello_bytes = 0
         self._links: dict[str, m.Link] = {}
-        # When each came, and as bytes: a parsed message would keep its whole batch in memory.
-        self._held: dict[m.Link, deque[tuple[float, bytes]]] = {}
+        self._held: dict[m.Link, _HoldUp] = {}
         self._held_bytes = 0
-        self._uploads: dict[m.Link, dict[str, asyncio.Future[bytes]]] = {}
-        self._catching_up: dict[m.Link, asyncio.Task[None]] = {}
         self._is_overdue = False
 
     async def run(self, arrivals: Arrivals) -> None:
@@ -81,12 +89,7 @@ class Session:
             raise RejectedError(Kind.UNAVAILABLE, message) from None
         finally:
             timer.cancel()
-            for task in self._catching_up.values():
-                task.cancel()
-            for link in self._links.values():
-                self._registry.closed(link, self._engine.now())
-            self._caller.hello_bytes -= self._all_hello_bytes
-            self._engine.poke()
+            self._let_members_go()
             await self._outbox.close()
 
     def deliver(self, notices: list[Addressed]) -> asyncio.Task[None] | None:
@@ -95,6 +98,16 @@ class Session:
 
     def _send(self, link: m.Link, notice: m.Notice) -> None:
         self._outbox.put([(link.incarnation, notice)])
+
+    def _let_members_go(self) -> None:
+        for held in self._held.values():
+            held.task.cancel()
+        for link in self._links.values():
+            self._registry.closed(link, self._engine.now())
+        self._engine.poke()
+        self._caller.hello_bytes -= self._all_hello_bytes
+        # A Link holds its Session, and that cycle would keep the call until a full collection.
+        self._links, self._hello_bytes, self._held = {}, {}, {}
 
     def _end_silence(self, stream: asyncio.Task[Any] | None) -> None:
         if stream and not self._links:
@@ -128,17 +141,15 @@ class Session:
         if not link or not body:
             raise RejectedError(Kind.INVALID_REQUEST, "a member must start with a Hello")
 
+        held = self._held.get(link)
         if body == "upload":
-            wanted = self._uploads.get(link, {}).get(message.upload.digest)
+            wanted = held and held.uploads.get(message.upload.digest)
             if wanted and not wanted.done():
                 wanted.set_result(message.upload.body)
-        elif link in self._held:
-            self._hold(link, message, heard_at)
-        elif unprepared := self._handle(link, message, heard_at):
-            self._held[link] = deque()
-            self._catching_up[link] = asyncio.create_task(
-                self._catch_up(link, unprepared, heard_at)
-            )
+        elif held:
+            self._hold(held, message, heard_at)
+        elif request := self._handle(link, message, heard_at):
+            self._held[link] = _HoldUp(asyncio.create_task(self._catch_up(link, request, heard_at)))
 
     def _new_link(self, incarnation: str) -> m.Link:
         if len(incarnation) > limits.NAME:
@@ -159,8 +170,8 @@ class Session:
         if growth > 0 and self._caller.hello_bytes > limits.HELLO_BYTES_PER_TOKEN:
             raise _past_limit("bytes of Hellos for its token", limits.HELLO_BYTES_PER_TOKEN)
 
-    def _hold(self, link: m.Link, message: pb.MemberMessage, heard_at: float) -> None:
-        self._held[link].append((heard_at, data := message.SerializeToString()))
+    def _hold(self, held: _HoldUp, message: pb.MemberMessage, heard_at: float) -> None:
+        held.messages.append((heard_at, data := message.SerializeToString()))
         self._held_bytes += len(data) + _HOLDING_BYTES
         if self._held_bytes > limits.MESSAGE_BYTES:
             raise _past_limit("bytes waiting for a model spec's upload", limits.MESSAGE_BYTES)
@@ -170,14 +181,15 @@ class Session:
         while True:
             if request:
                 await self._prepare_and_submit(link, request, heard_at)
+                held.uploads.clear()
             self._engine.poke()
-            if not held:
+            if not held.messages:
                 break
             await asyncio.sleep(0)
-            heard_at, data = held.popleft()
+            heard_at, data = held.messages.popleft()
             self._held_bytes -= len(data) + _HOLDING_BYTES
             request = self._handle(link, pb.MemberMessage.FromString(data), heard_at)
-        del self._held[link], self._catching_up[link]
+        del self._held[link]
 
     def _handle(self, link: m.Link, message: pb.MemberMessage, heard_at: float) -> Request | None:
         """Deals with the message, or returns it decoded if it needs a preparation."""
@@ -207,7 +219,6 @@ class Session:
             self._submit(link, request, heard_at)
         except RejectedError as rejected:
             self._reject(link, request.id if isinstance(request, m.Call) else None, rejected)
-        self._uploads.pop(link, None)
 
     def _submit(self, link: m.Link, request: Request, heard_at: float) -> None:
         if isinstance(request, m.Hello):
@@ -249,7 +260,7 @@ class Session:
         return None
 
     def _upload(self, link: m.Link, digest: str) -> asyncio.Future[bytes]:
-        uploads = self._uploads.setdefault(link, {})
+        uploads = self._held[link].uploads
         if digest not in uploads:
             uploads[digest] = asyncio.get_running_loop().create_future()
             self._send(link, m.ModelWanted(digest))

@@ -63,13 +63,17 @@ def _host(pipe, factory, arguments):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Thousands of nodes, each with something to log.
     try:
         subject = factory(*arguments)
-        gc.disable()  # A real node does not pay for the objects of a thousand others.
         pipe.send((None, None))
         while True:
             method, arguments = pipe.recv()
             pipe.send((getattr(subject, method)(*arguments), None))
     except Exception:
         pipe.send((None, traceback.format_exc()))
+
+
+def _nodes(factory, *arguments):
+    gc.disable()  # A real node does not pay for the objects of a thousand others.
+    return factory(*arguments)
 
 
 @contextlib.contextmanager
@@ -84,7 +88,7 @@ class Fleet:
 
     def __init__(self, factory, count, *arguments):
         shares = (range(first, count, CLIENT_PROCESSES) for first in range(CLIENT_PROCESSES))
-        self._remotes = [Remote(factory, share, *arguments) for share in shares]
+        self._remotes = [Remote(_nodes, factory, share, *arguments) for share in shares]
 
     def __enter__(self):
         for remote in self._remotes:
