@@ -1,10 +1,13 @@
 # The peers are kept apart from .venv.
 BENCH := .venv-bench
 
-.PHONY: bench
+.PHONY: bench test-benchmark
 
 bench: $(BENCH)/.ready
 	NCCL_SOCKET_IFNAME=lo $(BENCH)/bin/python -m tests.benchmarks.forming $(BENCH_FLAGS)
+
+test-benchmark: $(VENV)/.ready
+	$(BIN)/pytest tests/benchmarks $(PYTEST_FLAGS)
 
 # Only torchft's native module is used, and its requirements would replace torch.
 $(BENCH)/.ready: pyproject.toml

@@ -15,6 +15,10 @@ from tests.benchmarks.forming.rig import Cost
 
 NODES, FEW, MANY, QUERIED = 1024, 64, 12_500, 4096
 FLOOR = "bare grpc.aio server (the floor)"
+TUNED_FLOOR = "the same, with meshgate's gRPC and Python settings"
+CHURN_BATCH = 200
+# These are quick, and most targets rest on them.
+THRICE_A_RUN = ("meshgate", "peers")
 EVENTS = {
     "cold": "meshgate",
     "re-form": "re-forming after one node is replaced",
@@ -25,7 +29,8 @@ EVENTS = {
 
 PARTS = {
     "meshgate": {
-        FLOOR: partial(floor.run, NODES),
+        FLOOR: partial(floor.run, NODES, tuned=False),
+        TUNED_FLOOR: partial(floor.run, NODES, tuned=True),
         "life": partial(trials.a_jobs_life, NODES),
         "200 jobs of 5 nodes": partial(trials.cold, 5, jobs=200),
         "meshgate, 64 nodes": partial(trials.cold, FEW),
@@ -43,7 +48,7 @@ PARTS = {
     "scale": {
         "scale": partial(trials.at_scale, MANY),
         "query": partial(trials.slowest_query, QUERIED),
-        "churn": partial(trials.churn, 5, 200),
+        "churn": partial(trials.churn, 5, CHURN_BATCH),
     },
 }
 
@@ -51,8 +56,9 @@ PARTS = {
 def measure(parts, runs):
     """Contestants take turns, so that a change in the machine's speed hits them all."""
     samples = defaultdict(list)
+    turns = [part for part in parts if part in THRICE_A_RUN] * 2 + parts
     for run in range(runs):
-        for name, trial in (item for part in parts for item in PARTS[part].items()):
+        for name, trial in (item for part in turns for item in PARTS[part].items()):
             if "etcd" in name and not shutil.which("etcd"):
                 print(f"{name}: left out, as etcd is not installed", file=sys.stderr)
                 continue
@@ -66,7 +72,7 @@ def measure(parts, runs):
                 found = {name: result}
             for key, value in found.items():
                 samples[key].append(value)
-    return {name: _median(values) for name, values in samples.items()}
+    return samples
 
 
 def _median(values):
@@ -76,15 +82,24 @@ def _median(values):
     return Cost(*medians) if isinstance(values[0], Cost) else medians
 
 
+def _spread(values):
+    return f"{min(values):.2f} to {max(values):.2f}"
+
+
 def targets(found):
     def ratio(ours, theirs, field, scale=1):
         if ours in found and theirs in found:
             return getattr(found[ours], field) / getattr(found[theirs], field) * scale
         return None
 
+    def growth(column):
+        """From the 600th job to the 1,000th. Before that, bounded histories are still filling."""
+        return found["churn"][-1][column] / found["churn"][2][column] if "churn" in found else None
+
     wall = partial(ratio, "meshgate", field="wall")
     rows = [
         ("server CPU / the floor's", ratio("meshgate", FLOOR, "cpu"), 1.3),
+        ("server CPU / the tuned floor's", ratio("meshgate", TUNED_FLOOR, "cpu"), None),
         ("wall / per-rank TCPStore's", wall("TCPStore, a client per rank"), 0.6),
         ("wall / torchft's", wall("torchft Lighthouse"), 0.6),
         ("wall / JAX's", wall("JAX coordination service"), 0.3),
@@ -107,9 +122,11 @@ def targets(found):
             1.5,
         ),
         ("slowest query while 4,096 nodes join, s", found.get("query"), 1),
+        ("memory after 1,000 jobs / after 600", growth(0), 1.02),
+        ("store after 1,000 jobs / after 600", growth(1), 1.02),
     ]
     return [
-        (what, f"{value:.3g}", limit, "met" if value <= limit else "MISSED")
+        (what, f"{value:.3g}", limit, limit and ("met" if value <= limit else "MISSED"))
         for what, value, limit in rows
         if value is not None
     ]
@@ -123,14 +140,20 @@ def main():
     if "scale" in args.only and resource.getrlimit(resource.RLIMIT_NOFILE)[1] < MANY + 500:
         sys.exit(f"12,500 nodes need a hard limit of {MANY + 500} open files (ulimit -Hn)")
 
-    found = measure(args.only, args.runs)
+    samples = measure(args.only, args.runs)
+    found = {name: _median(values) for name, values in samples.items()}
 
     table = partial(tabulate, tablefmt="github", floatfmt=".3f")
-    costs = [(name, *cost) for name, cost in found.items() if isinstance(cost, Cost)]
-    print(table(costs, ["1,024 nodes unless stated", "wall, s", "server CPU, s"]), end="\n\n")
+    costs = [
+        (name, *cost, len(samples[name]), _spread([one.cpu for one in samples[name]]))
+        for name, cost in found.items()
+        if isinstance(cost, Cost)
+    ]
+    headers = ["1,024 nodes unless stated", "wall, s", "server CPU, s", "trials", "range of CPU"]
+    print(table(costs, headers), end="\n\n")
     print(table(targets(found), ["measure", "found", "at most", ""], disable_numparse=True))
     if "churn" in found:
-        rows = [(200 * (n + 1), *sizes) for n, sizes in enumerate(found["churn"])]
+        rows = [(CHURN_BATCH * (n + 1), *sizes) for n, sizes in enumerate(found["churn"])]
         print(
             "\n" + table(rows, ["jobs run and removed", "memory, MB", "store, MB"], floatfmt=".1f")
         )

@@ -100,10 +100,13 @@ class Agents:
 
         async def run(index, node):
             node.start()
-            await node.leave(await node.next_view())
+            self._views[index] = await node.next_view()
+            await node.leave(self._views[index])
 
+        self._views = {}
         for job in jobs:
-            self._nodes = {i: self._new_node(job * self._per_job + i) for i in self._indexes}
+            indexes = [job * self._per_job + index for index in self._indexes]
+            self._nodes = {index: self._new_node(index) for index in indexes}
             self._each(run)
 
     def outcome(self):
@@ -111,7 +114,7 @@ class Agents:
             (
                 f"job-{index // self._per_job}",
                 rank,
-                self._ids.get(rank) or view.default_ids[rank][1:],
+                self._ids.get(rank) or view.default_ids[rank],
             )
             for index, view in self._views.items()
             for rank in view.ranks

@@ -87,6 +87,7 @@ class Fleet:
     """`factory(indexes, *arguments)` plays some of the nodes in each client process."""
 
     def __init__(self, factory, count, *arguments):
+        self.count = count
         shares = (range(first, count, CLIENT_PROCESSES) for first in range(CLIENT_PROCESSES))
         self._remotes = [Remote(_nodes, factory, share, *arguments) for share in shares]
 

@@ -13,9 +13,10 @@ from meshgate.ops import Client
 from tests.benchmarks.forming import work
 from tests.benchmarks.forming.agents import Agents
 from tests.benchmarks.forming.rig import Fleet, connections_to
-from tests.harness import Coordinator, cli, in_thread
+from tests.harness import Coordinator, cli, in_thread, wait_for
 
 IDLE_SECONDS = 14  # Two rounds of keepalives.
+VICTIM = 7
 
 
 @contextlib.contextmanager
@@ -31,35 +32,46 @@ def stage(nodes, *flags, jobs=1, **settings):
             coordinator.kill()
 
 
-def verified(fleet, nodes):
+def form(coordinator, fleet):
+    cost = fleet.time(coordinator.process.pid, "form")
+    assert connections_to(coordinator.process.pid) >= fleet.count, "shared connections"
+    return cost
+
+
+def verified(fleet, nodes, jobs=1):
     """Checks every rank and ID of every job, and returns all the IDs."""
     by_job = {}
     for job, rank, ids in fleet.do("outcome"):
         by_job.setdefault(job, []).append((rank, ids))
+    assert len(by_job) == jobs, "a job is missing"
     for outcome in by_job.values():
         work.verify(outcome, nodes)
-    return {id for outcome in by_job.values() for _, ids in outcome for id in ids}
+    of_each = [{id for _, ids in outcome for id in ids} for outcome in by_job.values()]
+    everyones = set().union(*of_each)
+    assert len(everyones) == sum(map(len, of_each)), "two jobs share an ID"
+    return everyones
 
 
-def cold(nodes, *flags, **settings):
-    with stage(nodes, *flags, **settings) as (coordinator, fleet):
-        cost = fleet.time(coordinator.process.pid, "form")
-        verified(fleet, nodes)
-        assert connections_to(coordinator.process.pid) >= nodes, "shared connections"
+def cold(nodes, *flags, jobs=1, **settings):
+    with stage(nodes, *flags, jobs=jobs, **settings) as (coordinator, fleet):
+        cost = form(coordinator, fleet)
+        verified(fleet, nodes, jobs)
         return cost
 
 
 def a_jobs_life(nodes):
     with stage(nodes) as (coordinator, fleet):
-        costs = {"cold": fleet.time(coordinator.process.pid, "form")}
+        costs = {"cold": form(coordinator, fleet)}
         first_ids = verified(fleet, nodes)
-        costs["re-form"] = fleet.time(coordinator.process.pid, "replace", 7)
-        assert first_ids.isdisjoint(verified(fleet, nodes))
+        costs["re-form"] = fleet.time(coordinator.process.pid, "replace", VICTIM)
+        second_ids = verified(fleet, nodes)
+        assert first_ids.isdisjoint(second_ids), "two generations share an ID"
         costs["barrier"] = fleet.time(coordinator.process.pid, "barrier", "before")
         coordinator.kill()
         coordinator.start()
         costs["reconnect"] = fleet.time(coordinator.process.pid, "barrier", "after")
-        costs["death"] = fleet.time(coordinator.process.pid, "report_death", 7)
+        assert verified(fleet, nodes) == second_ids, "the restart changed an ID"
+        costs["death"] = fleet.time(coordinator.process.pid, "report_death", VICTIM)
         return costs
 
 
@@ -83,7 +95,7 @@ def at_scale(nodes):
     """The cost of forming, the peak memory in MB, and the cores used while idle."""
     with stage(nodes) as (coordinator, fleet):
         pid = coordinator.process.pid
-        cost = fleet.time(pid, "form")
+        cost = form(coordinator, fleet)
         verified(fleet, nodes)
         idle = fleet.time(pid, "idle", IDLE_SECONDS)
         peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
@@ -115,6 +127,8 @@ def churn(batches, batch):
         sizes = []
         for first in range(0, batches * batch, batch):
             fleet.do("run_jobs", range(first, first + batch))
+            verified(fleet, 4, batch)
+            wait_for(lambda: not Client(coordinator.address).jobs().jobs, "the jobs to be removed")
             stored = sum(file.stat().st_size for file in coordinator.path.parent.iterdir())
             memory = psutil.Process(coordinator.process.pid).memory_info().rss
             sizes.append((memory / 2**20, stored / 2**20))

@@ -40,16 +40,22 @@ def ranks_of(node):
 
 
 def verify(outcome, nodes, with_ids=True):
-    """`outcome` has every rank with the IDs of its three groups, in the order of AXES."""
+    """`outcome` has every rank with the IDs of its three groups, in the order of AXES.
+
+    If there is a fourth, it comes first and is the world's.
+    """
     shape, ids_of = topology(nodes), dict(outcome)
     assert sorted(rank for rank, _ in outcome) == list(range(shape.world_size)), "wrong ranks"
     if not with_ids:
         return
-    seen = []
-    for index, axis in enumerate(AXES):
-        for group in shape.groups(axis):
+    seen, groupings = [], [(axis,) for axis in AXES]
+    if len(ids_of[0]) > len(AXES):
+        groupings.insert(0, ())
+    assert {len(ids) for ids in ids_of.values()} == {len(groupings)}, "an ID is missing"
+    for index, axes in enumerate(groupings):
+        for group in shape.groups(*axes):
             ids = {ids_of[rank][index] for rank in group}
-            assert len(ids) == 1, f"the {axis} group of rank {group[0]} has several IDs"
+            assert len(ids) == 1, f"the {axes} group of rank {group[0]} has several IDs"
             seen += ids
     assert len(set(seen)) == len(seen), "two groups share an ID"
     assert {len(id) for id in seen} == {128}, "an ID has the wrong length"
