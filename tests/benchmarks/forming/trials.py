@@ -103,9 +103,10 @@ def at_scale(nodes):
 
 
 def slowest_query(nodes):
+    """Each query has a new connection, as that of `meshgate status` has."""
     with stage(nodes) as (coordinator, fleet):
         ops, formed = Client(coordinator.address), threading.Event()
-        ops.jobs()
+        ops.jobs()  # Loads all that a call needs.
 
         def ask():
             while not formed.wait(0.1):
