@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import math
 import os
+import platform
 import resource
 import signal
 import sys
@@ -29,6 +31,8 @@ except ModuleNotFoundError as missing:
     sys.exit(f"Error: {missing.name} is missing; install meshgate with its `coordinator` extra")
 
 log = logging.getLogger("meshgate.coordinator")
+
+_M_TOP_PAD = -2  # From malloc.h.
 
 
 @click.command(context_settings={"auto_envvar_prefix": "MESHGATE", "show_default": True})
@@ -113,6 +117,9 @@ def tune_process() -> None:
     # A burst of joins makes only long-lived objects, which the collector would scan over and over.
     # This way it scans them once, while they are still in the processor's cache, and seldom again.
     gc.set_threshold(2000, 100, 10)
+    # glibc would grow the heaps of gRPC's threads a page at a time, at six system calls a member.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TOP_PAD, 64 << 20)
     # The event loop gives up the GIL at every system call, and must get it back from a thread
     # that is comparing large models.
     sys.setswitchinterval(0.001)

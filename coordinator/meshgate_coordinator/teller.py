@@ -16,7 +16,7 @@ from meshgate_coordinator.core.messages import Link, Notice
 Addressed = tuple[str, Notice]
 """A notice, and the incarnation that it is for."""
 
-_STREAMS_PER_TURN = 64
+_STREAMS_PER_TURN = 256
 _TURN_PATIENCE = 0.05
 
 

@@ -54,7 +54,7 @@ async def test_a_later_notice_does_not_overtake_one_that_waits_its_turn(teller):
 
 async def test_members_that_read_nothing_do_not_stop_the_rest_being_told(teller):
     never_written = asyncio.get_running_loop().create_future()
-    streams = [Stream(never_written) for _ in range(200)]
+    streams = [Stream(never_written) for _ in range(1000)]
 
     teller.tell(replies(streams, 1))
 

@@ -35,8 +35,7 @@ class Profile:
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class Hello:
+class Hello(NamedTuple):
     job: str
     profile: Profile
     stated: Stated
@@ -150,8 +149,7 @@ class Call:
     request: Request
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(NamedTuple):
     generation: int
     topology: Topology
     ranks: range

@@ -50,26 +50,27 @@ def batch(data: bytes) -> Sequence[pb.MemberMessage]:
         del messages  # The traceback would keep them.
         message = f"a batch has {count:,} messages, and the limit is {limits.BATCH:,}"
         raise RejectedError(Kind.LIMIT_EXCEEDED, message)
-    return messages
+    return messages[:]  # A list is quicker to go through.
 
 
 def hello(incarnation: str, message: pb.Hello, now: float) -> m.Hello:
     """Raises RejectedError."""
     try:
         at_most(message.ByteSize(), limits.HELLO_BYTES, "the size of its settings and labels")
-        if not (math.isfinite(message.age) and message.age >= 0):
-            raise ValueError(f"age must be a number of seconds, not {message.age}")
+        if not 0 <= (age := message.age) < math.inf:
+            raise ValueError(f"age must be a number of seconds, not {age}")
+        model, labels = _digest(message.model), message.labels
         profile = m.Profile(
             checked_name(message.name, "the member's name"),
             checked_name(incarnation, "the incarnation"),
-            max(0.0, now - message.age),
+            max(0.0, now - age),
             message.rank if message.HasField("rank") else None,
-            _digest(message.model),
-            message.admit_later and not message.model,
+            model,
+            not model and message.admit_later,
             message.agent,
             _optional_name(message.host, "the host"),
             message.local_rank if message.HasField("local_rank") else None,
-            read.named("labels", read.labels, dict(message.labels)) if message.labels else {},
+            read.named("labels", read.labels, dict(labels)) if labels else {},
         )
         return m.Hello(
             checked_name(message.job, "the job's name"),

@@ -32,7 +32,7 @@ class Outbox:
         self.unsent += notices
         if self._writer:
             return None
-        # Encoding for many streams in a row costs a third of what it does between their writes.
+        # Encoding for many streams in a row is quicker than between their writes.
         is_ready = len(notices) <= _BATCH and not any(encode.names_models(n) for _, n in notices)
         first = encode.response(self._next_batch()) if is_ready else None
         self._writer = asyncio.create_task(self._write(first))

@@ -135,9 +135,10 @@ class Session:
     def _receive(self, message: pb.MemberMessage, heard_at: float) -> None:
         body, link = message.WhichOneof("body"), self._links.get(message.incarnation)
         if body == "hello":
-            self._caller.require(Role.WORKER, message.hello.job)
+            hello = message.hello
+            self._caller.require(Role.WORKER, hello.job)
             link = link or self._new_link(message.incarnation)
-            self._count_hello(link, message.hello.ByteSize())
+            self._count_hello(link, hello.ByteSize())
         if not link or not body:
             raise RejectedError(Kind.INVALID_REQUEST, "a member must start with a Hello")
 
