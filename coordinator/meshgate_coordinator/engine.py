@@ -99,6 +99,11 @@ class Engine:
         self.poke()
         await future
 
+    async def told(self) -> None:
+        """As `committed`, and the members' streams have it too."""
+        await self.committed()
+        await self._teller.drained()
+
     async def run(self) -> None:
         """Until cancelled. Raises DeposedError if another coordinator takes over the store."""
         duties = self._tick_forever(), self._commit_forever(), self._teller.run()

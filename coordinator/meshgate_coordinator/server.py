@@ -32,7 +32,7 @@ from meshgate_coordinator.store.base import DeposedError, Store, StoreError, Sto
 log = logging.getLogger("meshgate.coordinator")
 
 SERVICES = ("meshgate.v1.CoordinatorService", "meshgate.v1.OpsService")
-_LAST_WRITE_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 1.0
 _SAMPLE_EVERY = 0.5
 # An event loop that has not turned for this long is stuck, not busy.
 _STUCK_SECONDS = 60.0
@@ -132,7 +132,7 @@ class Coordinator:
             await next(asyncio.as_completed(ends))
         except asyncio.CancelledError:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(engine.committed(), _LAST_WRITE_SECONDS)
+                await asyncio.wait_for(engine.told(), _LAST_WORDS_SECONDS)
             raise
         finally:
             # The engine goes first: streams that close because it stops are not lost members.

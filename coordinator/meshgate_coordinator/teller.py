@@ -31,6 +31,7 @@ class Teller:
     def __init__(self) -> None:
         self._untold: OrderedDict[Recipient, list[Addressed]] = OrderedDict()
         self._has_work = asyncio.Event()
+        self._has_none = asyncio.Event()
 
     def tell(self, notices: Iterable[tuple[Link, Notice]]) -> None:
         by_stream: defaultdict[Any, list[Addressed]] = defaultdict(list)
@@ -48,9 +49,16 @@ class Teller:
         """Until cancelled."""
         while True:
             await self._has_work.wait()
-            self._has_work.clear()
             while self._untold:
                 await self._one_turn()
+            self._has_work.clear()
+            self._has_none.set()
+
+    async def drained(self) -> None:
+        """Returns once every notice so far has been passed on."""
+        while self._has_work.is_set():
+            self._has_none.clear()
+            await self._has_none.wait()
 
     async def _one_turn(self) -> None:
         last = None

@@ -7,6 +7,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from meshgate import ops
 from meshgate.v1 import coordinator_pb2 as pb
 from meshgate.v1 import coordinator_pb2_grpc, errors_pb2
 from tests.harness import PATIENCE, toy_model
@@ -50,12 +51,36 @@ WITHOUT_COLLECTOR = """
 """
 
 
+UNENCODABLE = """
+    from meshgate_coordinator.rpc import encode
+
+    def notice(into, notice, encode=encode.notice):
+        assert into.incarnation != "cursed", "a planted fault"
+        encode(into, notice)
+
+    encode.notice = notice
+"""
+# It is told to stop just as it starts to dismiss members, one in each turn.
+STOPS_WHILE_TELLING = """
+    import signal
+    from meshgate_coordinator import server, teller
+    from meshgate_coordinator.core.messages import Dismissal
+
+    def tell(self, notices, tell=teller.Teller.tell):
+        if any(isinstance(notice, Dismissal) for _, notice in notices):
+            signal.raise_signal(signal.SIGTERM)
+        tell(self, notices)
+
+    teller.Teller.tell, teller._STREAMS_PER_TURN, server._LAST_WORDS_SECONDS = tell, 1, 60
+"""
+
+
 @pytest.fixture
 def altered(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def start(code):
-            stack.callback((coordinator := Altered(tmp_path, code=code)).kill)
+        def start(code="", **limits):
+            stack.callback((coordinator := Altered(tmp_path, code=code, **limits)).kill)
             return coordinator
 
         yield start
@@ -114,3 +139,42 @@ def test_a_closed_stream_is_freed_without_the_garbage_collector(altered, job):
         stream.next("admission")
 
     coordinator.process.expect("a session was freed")
+
+
+def test_a_hello_that_waits_counts_toward_the_limit_even_if_a_smaller_one_follows(altered, job):
+    coordinator = altered(MESSAGE_BYTES=100_000)
+    labels = {f"label-{index}": "x" * 250 for index in range(16)}
+
+    with Stream(coordinator.address) as stream:
+        for name in map(str, range(30)):
+            stream.send(hello(job, name, model="0" * 64, labels=labels), hello(job, name))
+        code, text = stream.ending(hang_up=True)
+
+    assert code == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert "waiting for a model spec's upload" in text
+
+
+def test_a_coordinator_that_is_stopped_first_says_what_it_has_stored(altered, job):
+    coordinator = altered(STOPS_WHILE_TELLING)
+
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(Stream(coordinator.address)) for _ in range(30)]
+        for index, stream in enumerate(streams):
+            stream.send(hello(job, f"w-{index}", "dp=30"))
+        for stream in streams:
+            stream.next("admission")
+        ops.Client(coordinator.address).delete(job)
+
+        assert all("operator" in stream.next("dismissal").message for stream in streams)
+    assert coordinator.process.wait() == 0
+
+
+def test_a_notice_that_cannot_be_encoded_harms_no_other_stream(altered, job):
+    coordinator = altered(UNENCODABLE)
+
+    with Stream(coordinator.address) as cursed, Stream(coordinator.address) as other:
+        cursed.send(hello(f"{job}-cursed", "cursed"))
+        coordinator.process.expect("a planted fault")
+        other.send(hello(job))
+
+        assert other.next("admission").generation == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import grpc
 from meshgate_coordinator.models import Models
 from meshgate_coordinator.rpc import encode
 from meshgate_coordinator.teller import Addressed
+
+log = logging.getLogger("meshgate.coordinator")
 
 _BATCH = 128
 _FIRST_WRITE_SECONDS = 10.0
@@ -32,10 +35,7 @@ class Outbox:
         self.unsent += notices
         if self._writer:
             return None
-        # Encoding for many streams in a row is quicker than between their writes.
-        is_ready = len(notices) <= _BATCH and not any(encode.names_models(n) for _, n in notices)
-        first = encode.response(self._next_batch()) if is_ready else None
-        self._writer = asyncio.create_task(self._write(first))
+        self._writer = asyncio.create_task(self._write(self._encoded_at_once()))
         return self._writer
 
     async def close(self) -> None:
@@ -46,6 +46,16 @@ class Outbox:
                 # It carries the headers. Until it is done, gRPC would add them to the status too.
                 await asyncio.wait([writer], timeout=_FIRST_WRITE_SECONDS)
             writer.cancel()
+
+    def _encoded_at_once(self) -> bytes | None:
+        """Encoding for many streams in a row is quicker than between their writes."""
+        if len(self.unsent) > _BATCH or any(encode.names_models(n) for _, n in self.unsent):
+            return None
+        try:
+            return encode.response(self._next_batch())
+        except Exception:  # The caller serves every job, so only this stream may suffer.
+            log.exception("a notice could not be encoded, and is dropped")
+            return None
 
     def _next_batch(self) -> list[Addressed]:
         batch, self.unsent = self.unsent[:_BATCH], self.unsent[_BATCH:]

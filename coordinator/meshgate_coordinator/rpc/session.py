@@ -148,9 +148,12 @@ class Session:
             if wanted and not wanted.done():
                 wanted.set_result(message.upload.body)
         elif held:
-            self._hold(held, message, heard_at)
+            self._count_held(len(data := message.SerializeToString()))
+            held.messages.append((heard_at, data))
         elif request := self._handle(link, message, heard_at):
-            self._held[link] = _HoldUp(asyncio.create_task(self._catch_up(link, request, heard_at)))
+            self._count_held(size := message.ByteSize())
+            catching_up = self._catch_up(link, request, heard_at, size)
+            self._held[link] = _HoldUp(asyncio.create_task(catching_up))
 
     def _new_link(self, incarnation: str) -> m.Link:
         if len(incarnation) > limits.NAME:
@@ -171,25 +174,27 @@ class Session:
         if growth > 0 and self._caller.hello_bytes > limits.HELLO_BYTES_PER_TOKEN:
             raise _past_limit("bytes of Hellos for its token", limits.HELLO_BYTES_PER_TOKEN)
 
-    def _hold(self, held: _HoldUp, message: pb.MemberMessage, heard_at: float) -> None:
-        held.messages.append((heard_at, data := message.SerializeToString()))
-        self._held_bytes += len(data) + _HOLDING_BYTES
+    def _count_held(self, size: int) -> None:
+        self._held_bytes += size + _HOLDING_BYTES
         if self._held_bytes > limits.MESSAGE_BYTES:
             raise _past_limit("bytes waiting for a model spec's upload", limits.MESSAGE_BYTES)
 
-    async def _catch_up(self, link: m.Link, request: Request | None, heard_at: float) -> None:
+    async def _catch_up(
+        self, link: m.Link, request: Request | None, heard_at: float, size: int
+    ) -> None:
         held = self._held[link]
         while True:
             if request:
                 await self._prepare_and_submit(link, request, heard_at)
                 held.uploads.clear()
+            self._held_bytes -= size + _HOLDING_BYTES
             self._engine.poke()
             if not held.messages:
                 break
             await asyncio.sleep(0)
             heard_at, data = held.messages.popleft()
-            self._held_bytes -= len(data) + _HOLDING_BYTES
             request = self._handle(link, pb.MemberMessage.FromString(data), heard_at)
+            size = len(data)
         del self._held[link]
 
     def _handle(self, link: m.Link, message: pb.MemberMessage, heard_at: float) -> Request | None:
