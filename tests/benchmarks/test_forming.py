@@ -20,6 +20,8 @@ def test_a_jobs_life_goes_through_every_event():
         pytest.param(lambda: floor.run(NODES, tuned=True), id="tuned floor"),
         pytest.param(lambda: trials.cold(5, jobs=3), id="several jobs"),
         pytest.param(lambda: trials.cold(NODES, nproc_per_node=1), id="a stream per rank"),
+        pytest.param(lambda: trials.silent_death(NODES, grace=0.5), id="silent death"),
+        pytest.param(lambda: trials.at_scale(NODES)[0], id="idling"),
         pytest.param(lambda: trials.with_tls(NODES), id="TLS"),
         pytest.param(lambda: peers.run("TCPStore, a client per rank", NODES), id="TCPStore"),
     ],
@@ -63,6 +65,6 @@ def test_a_wrong_outcome_is_noticed(spoil, words):
 
 @pytest.mark.parametrize(("cpu", "verdict"), [(1.29, "met"), (1.31, "MISSED")])
 def test_a_target_is_judged_by_its_ratio(cpu, verdict):
-    ((*_, found),) = targets({FLOOR: Cost(1.0, 2.0), "meshgate": Cost(1.0, 2 * cpu)})
+    ((*_, found),) = targets({FLOOR: Cost(1.0, 2.0, 1.0), "meshgate": Cost(1.0, 2 * cpu, 1.0)})
 
     assert found == verdict

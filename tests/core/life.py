@@ -4,9 +4,9 @@ from meshgate.v1 import coordinator_pb2 as pb
 from tests.core.driver import Cluster, reconnect, rejoin, statuses
 
 
-def phases(size):
+def phases(size, id_kind="nccl"):
     """Yields each phase's name, and the cluster, once the phase is over."""
-    cluster = Cluster(topology=f"dp={size},tp=8", nproc_per_node=8, id_kind="nccl")
+    cluster = Cluster(topology=f"dp={size},tp=8", nproc_per_node=8, id_kind=id_kind)
     yield "", cluster
     nodes = [
         cluster.join(f"node-{index:05}", model="gpt2", labels={"rack": f"{index % 400:03}"})

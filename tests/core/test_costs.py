@@ -34,19 +34,24 @@ class Lines:
         return self._ran
 
 
-def per_member(size):
+def per_member(size, id_kind):
     costs, before = {}, Counter()
     with Lines() as lines:
-        for phase, cluster in phases(size):
+        for phase, cluster in phases(size, id_kind):
             so_far = cluster.cost + Counter(lines=lines.count)
             costs[phase] = {what: count / size for what, count in (so_far - before).items()}
             before = so_far
     return costs
 
 
+@pytest.fixture(scope="module", params=["nccl", "random"])
+def id_kind(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def costs():
-    return per_member(SMALL), per_member(LARGE)
+def costs(id_kind):
+    return per_member(SMALL, id_kind), per_member(LARGE, id_kind)
 
 
 def test_no_cost_per_member_grows_with_the_job(costs):
@@ -62,9 +67,10 @@ def test_no_cost_per_member_grows_with_the_job(costs):
     assert not grown
 
 
-def test_a_join_costs_three_notices_and_no_write_of_its_own(costs):
+def test_a_join_costs_a_few_notices_and_no_write_of_its_own(costs, id_kind):
     small, large = costs
-    assert large["join"]["notices"] == 3  # Its library is asked for; it is placed; it is admitted.
+    # It is placed and admitted. For real IDs, its library is asked for first.
+    assert large["join"]["notices"] == (2 if id_kind == "random" else 3)
     assert round(large["join"]["writes"] * LARGE) == round(small["join"]["writes"] * SMALL)
 
 

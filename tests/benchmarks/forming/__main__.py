@@ -23,7 +23,7 @@ EVENTS = {
     "cold": "meshgate",
     "re-form": "re-forming after one node is replaced",
     "barrier": "a barrier of all ranks",
-    "reconnect": "all reconnect after a restart, and pass a barrier",
+    "reconnect": "all reconnect to a restarted coordinator, and pass a barrier",
     "death": "a death that an agent saw reaches all",
 }
 
@@ -43,6 +43,7 @@ PARTS = {
         "with TLS and tokens": partial(trials.with_tls, NODES),
         "on three-node etcd": partial(trials.on_etcd, NODES),
         "NCCL IDs, leader-minted": partial(trials.cold, NODES, id_kind="nccl"),
+        "a node's connection closes, and all know": partial(trials.silent_death, NODES),
         "a stream per rank": partial(trials.cold, NODES, nproc_per_node=1),
     },
     "scale": {
@@ -82,8 +83,13 @@ def _median(values):
     return Cost(*medians) if isinstance(values[0], Cost) else medians
 
 
-def _spread(values):
-    return f"{min(values):.2f} to {max(values):.2f}"
+def costs(found, samples):
+    for name, cost in found.items():
+        if isinstance(cost, Cost):
+            cpus = [one.cpu for one in samples[name]]
+            ours = found.get("meshgate, 64 nodes" if "64" in name else "meshgate")
+            ratios = ours and f"{cost.wall / ours.wall:.2f}, {cost.cpu / ours.cpu:.2f}"
+            yield name, *cost, len(cpus), f"{min(cpus):.2f} to {max(cpus):.2f}", ratios
 
 
 def targets(found):
@@ -99,7 +105,7 @@ def targets(found):
     wall = partial(ratio, "meshgate", field="wall")
     rows = [
         ("server CPU / the floor's", ratio("meshgate", FLOOR, "cpu"), 1.3),
-        ("server CPU / the tuned floor's", ratio("meshgate", TUNED_FLOOR, "cpu"), None),
+        ("server CPU / the tuned floor's", ratio("meshgate", TUNED_FLOOR, "cpu"), 1.3),
         ("wall / per-rank TCPStore's", wall("TCPStore, a client per rank"), 0.6),
         ("wall / torchft's", wall("torchft Lighthouse"), 0.6),
         ("wall / JAX's", wall("JAX coordination service"), 0.3),
@@ -123,10 +129,11 @@ def targets(found):
         ),
         ("slowest query while 4,096 nodes join, s", found.get("query"), 1),
         ("memory after 1,000 jobs / after 600", growth(0), 1.02),
-        ("store after 1,000 jobs / after 600", growth(1), 1.02),
+        ("the store's files, the same", growth(1), 1.02),
+        ("the store's records, the same", growth(2), 1.02),
     ]
     return [
-        (what, f"{value:.3g}", limit, limit and ("met" if value <= limit else "MISSED"))
+        (what, f"{value:.3g}", limit, "met" if value <= limit else "MISSED")
         for what, value, limit in rows
         if value is not None
     ]
@@ -142,20 +149,23 @@ def main():
 
     samples = measure(args.only, args.runs)
     found = {name: _median(values) for name, values in samples.items()}
+    if "query" in samples:
+        found["query"] = max(samples["query"])
 
     table = partial(tabulate, tablefmt="github", floatfmt=".3f")
-    costs = [
-        (name, *cost, len(samples[name]), _spread([one.cpu for one in samples[name]]))
-        for name, cost in found.items()
-        if isinstance(cost, Cost)
-    ]
-    headers = ["1,024 nodes unless stated", "wall, s", "server CPU, s", "trials", "range of CPU"]
-    print(table(costs, headers), end="\n\n")
+    headers = ["1,024 nodes unless stated", "wall, s", "server CPU, s", "busiest thread, s"]
+    headers += ["trials", "range of CPU", "wall and CPU / meshgate's"]
+    print(table(costs(found, samples), headers), end="\n\n")
     print(table(targets(found), ["measure", "found", "at most", ""], disable_numparse=True))
     if "churn" in found:
         rows = [(CHURN_BATCH * (n + 1), *sizes) for n, sizes in enumerate(found["churn"])]
         print(
-            "\n" + table(rows, ["jobs run and removed", "memory, MB", "store, MB"], floatfmt=".1f")
+            "\n"
+            + table(
+                rows,
+                ["jobs run and removed", "memory, MB", "files, MB", "records, KB"],
+                floatfmt=".1f",
+            )
         )
 
 

@@ -81,9 +81,14 @@ class Agents:
 
         self._each(meet)
 
-    def report_death(self, victim):
+    def report_death(self, victim, is_seen=True):
+        """If no agent has seen it, the victim's connection just closes."""
+
         async def hear(index, node):
             view = self._views[index]
+            if index == victim and not is_seen:
+                await node.close()
+                return
             if index == victim:
                 node.fail(view, view.ranks[0], "out of memory", -9)
             await node.until(lambda: view.end)

@@ -1,7 +1,7 @@
 """The least that a grpc.aio server can do: one message in and, once all have come, one out.
 
 Bare, both ends have gRPC's and Python's defaults, but for what the work cannot be done without.
-Tuned, they have all of meshgate's settings, so the difference to meshgate is its logic alone.
+Tuned, they have all of meshgate's settings, so the difference to meshgate is meshgate's code.
 """
 
 import asyncio

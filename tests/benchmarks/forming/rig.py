@@ -7,6 +7,8 @@ import os
 import resource
 import time
 import traceback
+from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -22,10 +24,19 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 class Cost(NamedTuple):
     wall: float
     cpu: float
+    busiest_thread: float
 
 
 def cpu_seconds(pid):
     return time.clock_gettime(~pid << 3 | 2)  # Linux's clock for all threads of a process.
+
+
+def cpu_seconds_by_thread(pid):
+    found = Counter()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # It has ended.
+            found[thread.name] = int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return found
 
 
 def connections_to(pid):
@@ -107,6 +118,8 @@ class Fleet:
         return [item for remote in self._remotes for item in remote.receive() or ()]
 
     def time(self, server_pid, method, *arguments):
+        threads = cpu_seconds_by_thread(server_pid)
         wall, cpu = time.perf_counter(), cpu_seconds(server_pid)
         self.do(method, *arguments)
-        return Cost(time.perf_counter() - wall, cpu_seconds(server_pid) - cpu)
+        wall, cpu = time.perf_counter() - wall, cpu_seconds(server_pid) - cpu
+        return Cost(wall, cpu, max((cpu_seconds_by_thread(server_pid) - threads).values()))

@@ -1,6 +1,8 @@
 """What is measured of meshgate: the real coordinator, as its command starts it."""
 
 import contextlib
+import shutil
+import sqlite3
 import tempfile
 import threading
 import time
@@ -10,6 +12,7 @@ import psutil
 
 import meshgate
 from meshgate.ops import Client
+from meshgate.v1 import ops_pb2
 from tests.benchmarks.forming import work
 from tests.benchmarks.forming.agents import Agents
 from tests.benchmarks.forming.rig import Fleet, connections_to
@@ -75,6 +78,12 @@ def a_jobs_life(nodes):
         return costs
 
 
+def silent_death(nodes, **settings):
+    with stage(nodes, **settings) as (coordinator, fleet):
+        form(coordinator, fleet)
+        return fleet.time(coordinator.process.pid, "report_death", VICTIM, False)
+
+
 def with_tls(nodes):
     with tempfile.TemporaryDirectory() as folder:
         keys = Path(folder, "keys")
@@ -105,25 +114,35 @@ def at_scale(nodes):
 def slowest_query(nodes):
     """Each query has a new connection, as that of `meshgate status` has."""
     with stage(nodes) as (coordinator, fleet):
-        ops, formed = Client(coordinator.address), threading.Event()
+        ops, formed, states = Client(coordinator.address), threading.Event(), set()
         ops.jobs()  # Loads all that a call needs.
 
         def ask():
             while not formed.wait(0.1):
                 started = time.perf_counter()
                 with contextlib.suppress(meshgate.NotFoundError):
-                    ops.status("job-0")
+                    states.add(ops.status("job-0").status.state)
                 yield time.perf_counter() - started
 
         slowest = in_thread(max, ask())
         fleet.do("form")
         formed.set()
         verified(fleet, nodes)
-        return slowest.result()
+        seconds = slowest.result()
+        assert ops_pb2.JOB_STATE_FORMING in states, "no query saw the job forming"
+        return seconds
+
+
+def _bytes_of_records(path):
+    """From a copy, as the coordinator holds a lock on its store."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(path.parent, folder, dirs_exist_ok=True)
+        with contextlib.closing(sqlite3.connect(Path(folder, path.name))) as db:
+            return db.execute("SELECT sum(length(key) + length(value)) FROM records").fetchone()[0]
 
 
 def churn(batches, batch):
-    """Memory and store size in MB, after each batch of jobs that are run and then removed."""
+    """Memory and files in MB and records in KB, after each batch of jobs has run and gone."""
     with stage(4, "--keep-idle-jobs", "0") as (coordinator, fleet):
         sizes = []
         for first in range(0, batches * batch, batch):
@@ -132,5 +151,7 @@ def churn(batches, batch):
             wait_for(lambda: not Client(coordinator.address).jobs().jobs, "the jobs to be removed")
             stored = sum(file.stat().st_size for file in coordinator.path.parent.iterdir())
             memory = psutil.Process(coordinator.process.pid).memory_info().rss
-            sizes.append((memory / 2**20, stored / 2**20))
+            sizes.append(
+                (memory / 2**20, stored / 2**20, _bytes_of_records(coordinator.path) / 1024)
+            )
         return sizes
