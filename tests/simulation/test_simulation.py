@@ -103,7 +103,7 @@ def a_repeated_hello_ends_the_generation(patch):
 
     def resume(job, member, link, hello, age):
         if link == member.link and job.running:
-            hello = dataclasses.replace(hello, rejoin=True, generation=job.running.number)
+            hello = hello._replace(rejoin=True, generation=job.running.number)
         real(job, member, link, hello, age)
 
     patch(presence, "_resume", resume)
