@@ -26,8 +26,7 @@ class Charter:
         self.settings = settings
         self.run_settings = run_settings
         self.creator = creator
-        self.last_agreed: Stated | None = None
-        """A memo: these settings neither conflict nor add. All members state the very same."""
+        self._last_agreed: Stated | None = None
         try:
             if "topology" not in settings:
                 raise ValueError("it needs a topology")
@@ -59,6 +58,8 @@ class Charter:
         return Charter(self._job, self.settings, {}, self.creator)
 
     def conflicts(self, stated: Stated) -> list[Difference]:
+        if stated is self._last_agreed:  # The members of a job all state the very same.
+            return []
         found = []
         for name, theirs in stated.items():
             ours = getattr(self.spec, name)
@@ -72,6 +73,8 @@ class Charter:
                 found.append(Difference("order", "value", _order(ours), _order(theirs)))
             else:
                 found.append(Difference(name, "value", _shown(ours), _shown(theirs)))
+        if not found:
+            self._last_agreed = stated
         return found
 
     def retuned(self, stated: Stated) -> tuple[Charter, list[Difference]]:

@@ -39,8 +39,7 @@ def screen(job: Job, hello: Hello) -> Charter:
             raise LibraryNeededError(charter.spec.id_kind)
         is_stated = "id_version" in hello.stated  # Then nobody's leaving would change it.
         charter = with_library(job, charter, joiner.name, hello.id_version, is_stated)
-    judge = job.judge if charter is job.charter else Judge(job.context, job.name, charter.spec)
-    _check_model(job, judge, joiner)
+    _check_model(job, Judge(job.context, job.name, charter.spec), joiner)
     if not holder and len(job.roster.members) >= job.grid.most_seats + limits.SPARES:
         why = f"it has {limits.SPARES:,} spares, the limit"
         raise _refusal(job, joiner.name, Kind.LIMIT_EXCEEDED, why)
@@ -89,12 +88,8 @@ def _charter_with(job: Job, stated: Stated, name: str) -> Charter:
             kept = {} if "topology" in stated else charter.settings
             return Charter.by_joiner(job.name, {**kept, **stated}, name)
         charter = charter.for_a_new_run()
-    if stated is charter.last_agreed:
-        return charter
     if not (conflicts := charter.conflicts(stated)):
-        charter = charter.adopting(stated)
-        charter.last_agreed = stated
-        return charter
+        return charter.adopting(stated)
 
     if any(charter.is_fixed(conflict.path) for conflict in conflicts):
         how = "An operator applied the job. To change it, use `meshgate apply`"
