@@ -153,10 +153,11 @@ def parse_json(data: bytes) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    for name, value in pairs if len(fields) < len(pairs) else ():
-        if fields[name] is not value and fields[name] != value:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields and fields[name] != value:
             raise SpecError(f"{name[:60]!r} is given twice, with different values")
+        fields[name] = value
     return fields
 
 
