@@ -75,19 +75,8 @@ STOPS_WHILE_TELLING = """
 """
 
 
-@pytest.fixture
-def altered(tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def start(code="", **limits):
-            stack.callback((coordinator := Altered(tmp_path, code=code, **limits)).kill)
-            return coordinator
-
-        yield start
-
-
-def test_a_health_check_does_not_queue_behind_a_burst_of_joins(altered):
-    coordinator = altered(PAUSING)
+def test_a_health_check_does_not_queue_behind_a_burst_of_joins(start):
+    coordinator = start(code=PAUSING)
     process, address = coordinator.process, coordinator.address
     over = threading.Event()
 
@@ -131,8 +120,8 @@ def test_waiting_for_an_upload_does_not_make_a_claimant_younger(coordinator, job
         assert next(first.messages).dismissal.kind == errors_pb2.ERROR_KIND_FENCED
 
 
-def test_a_closed_stream_is_freed_without_the_garbage_collector(altered, job):
-    coordinator = altered(WITHOUT_COLLECTOR)
+def test_a_closed_stream_is_freed_without_the_garbage_collector(start, job):
+    coordinator = start(code=WITHOUT_COLLECTOR)
 
     with Stream(coordinator.address) as stream:
         stream.send(hello(job))
@@ -141,8 +130,8 @@ def test_a_closed_stream_is_freed_without_the_garbage_collector(altered, job):
     coordinator.process.expect("a session was freed")
 
 
-def test_a_hello_that_waits_counts_toward_the_limit_even_if_a_smaller_one_follows(altered, job):
-    coordinator = altered(MESSAGE_BYTES=100_000)
+def test_a_hello_that_waits_counts_toward_the_limit_even_if_a_smaller_one_follows(start, job):
+    coordinator = start(MESSAGE_BYTES=100_000)
     labels = {f"label-{index}": "x" * 250 for index in range(16)}
 
     with Stream(coordinator.address) as stream:
@@ -154,8 +143,8 @@ def test_a_hello_that_waits_counts_toward_the_limit_even_if_a_smaller_one_follow
     assert "waiting for a model spec's upload" in text
 
 
-def test_a_coordinator_that_is_stopped_first_says_what_it_has_stored(altered, job):
-    coordinator = altered(STOPS_WHILE_TELLING)
+def test_a_coordinator_that_is_stopped_first_says_what_it_has_stored(start, job):
+    coordinator = start(code=STOPS_WHILE_TELLING)
 
     with contextlib.ExitStack() as stack:
         streams = [stack.enter_context(Stream(coordinator.address)) for _ in range(30)]
@@ -169,8 +158,9 @@ def test_a_coordinator_that_is_stopped_first_says_what_it_has_stored(altered, jo
     assert coordinator.process.wait() == 0
 
 
-def test_a_notice_that_cannot_be_encoded_harms_no_other_stream(altered, job):
-    coordinator = altered(UNENCODABLE)
+def test_a_notice_that_cannot_be_encoded_harms_no_other_stream(tmp_path, request, job):
+    coordinator = Altered(tmp_path, code=UNENCODABLE)  # `start` allows no traceback.
+    request.addfinalizer(coordinator.kill)
 
     with Stream(coordinator.address) as cursed, Stream(coordinator.address) as other:
         cursed.send(hello(f"{job}-cursed", "cursed"))
